@@ -1,0 +1,41 @@
+# A tiny network that learns generated shapes from nothing, with no download.
+_BASE_: finetune.yaml
+NUM_GPUS: 1
+MODEL:
+  CONV_BODY: FPN.add_fpn_ResNet18_conv5_body
+RESNETS:
+  WIDTH_PER_GROUP: 16
+  STEM_FUNC: basic_gn_stem
+  TRANS_FUNC: bottleneck_gn_transformation
+  SHORTCUT_FUNC: basic_gn_shortcut
+GROUP_NORM:
+  NUM_GROUPS: 8
+FPN:
+  DIM: 32
+  USE_GN: true
+  RPN_ANCHOR_START_SIZE: 20
+  RPN_MAX_LEVEL: 4
+  ROI_MAX_LEVEL: 4
+FAST_RCNN:
+  MLP_HEAD_DIM: 128
+TRAIN:
+  DATASETS: [shapes_train]
+  WEIGHTS: ""
+  FREEZE_AT: 0
+  IMS_PER_BATCH: 4
+  SCALES: [128]
+  MAX_SIZE: 160
+  RPN_BATCH_SIZE_PER_IM: 64
+  RPN_PRE_NMS_TOP_N: 200
+  RPN_POST_NMS_TOP_N: 200
+  BATCH_SIZE_PER_IM: 64
+TEST:
+  DATASETS: [shapes_val]
+  EVAL_COUNT: 2
+  SCALE: 128
+  MAX_SIZE: 160
+  RPN_PRE_NMS_TOP_N: 200
+  RPN_POST_NMS_TOP_N: 100
+SOLVER:
+  MAX_ITER: 600
+  BASE_LR: 0.02

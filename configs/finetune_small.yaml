@@ -1,0 +1,17 @@
+# For your own data on a CPU: finetune with ResNet-18 and smaller images.
+_BASE_: finetune.yaml
+NUM_GPUS: 1
+MODEL:
+  CONV_BODY: FPN.add_fpn_ResNet18_conv5_body
+TRAIN:
+  WEIGHTS: hf://timm/resnet18.tv_in1k
+  SCALES: [320]
+  MAX_SIZE: 533
+  RPN_PRE_NMS_TOP_N: 1000
+  BATCH_SIZE_PER_IM: 128
+TEST:
+  SCALE: 320
+  MAX_SIZE: 533
+  RPN_POST_NMS_TOP_N: 500
+SOLVER:
+  EPOCHS: 8

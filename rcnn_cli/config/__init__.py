@@ -1,0 +1,1 @@
+"""The typed config, read from YAML and overrides with Detectron's keys."""

@@ -1,0 +1,76 @@
+"""From layers of settings to a `Config`, and back to YAML."""
+
+import math
+
+import msgspec
+import yaml
+
+from rcnn_cli.config.conventions import CONVENTIONS
+from rcnn_cli.config.keys import KEYS, Settings, checked, flatten, nest
+from rcnn_cli.config.rules import check_consistency
+from rcnn_cli.config.schema import Config
+
+# Keys that another can set once the size of the data is known. Giving one outright switches the other off.
+RELATIVE = {
+    "SOLVER.MAX_ITER": "SOLVER.EPOCHS",
+    "SOLVER.STEPS": "SOLVER.STEP_FRACTIONS",
+    "SOLVER.WARM_UP_ITERS": "SOLVER.WARM_UP_FRACTION",
+    "TEST.EVAL_PERIOD": "TEST.EVAL_COUNT",
+}
+
+
+def build(*layers: Settings) -> Config:
+    """Lay each of `layers` over the one before it, and all of them over the defaults."""
+    settings: Settings = {}
+    for layer in layers:
+        settings |= layer
+        settings |= {relative: KEYS[relative].default for outright, relative in RELATIVE.items() if outright in layer}
+    conventions = CONVENTIONS[settings.get("MODEL.CONVENTIONS", KEYS["MODEL.CONVENTIONS"].default)]
+    settings = conventions.defaults | settings
+    if settings.get("MODEL.FASTER_RCNN") or settings.get("MODEL.RPN_ONLY"):
+        settings["RPN.RPN_ON"] = True
+    if settings.get("RPN.RPN_ON") or settings.get("RETINANET.RETINANET_ON"):
+        settings["TEST.PRECOMPUTED_PROPOSALS"] = False
+    values = {name: checked(name, value, "In the config") for name, value in settings.items()}
+    config = msgspec.convert(nest(values), Config)
+    check_consistency(config)
+    return config
+
+
+def settings_of(config: Config) -> Settings:
+    """The layer that builds `config` again."""
+    settings = flatten(config)
+    return {name: value for name, value in settings.items() if not (name in RELATIVE and settings[RELATIVE[name]])}
+
+
+def updated(config: Config, changes: Settings) -> Config:
+    return build(settings_of(config), changes)
+
+
+def fit_schedule(config: Config, image_count: int) -> Config:
+    """Turn epochs and shares of the run into iterations."""
+    solver, test = config.SOLVER, config.TEST
+    length = math.ceil(solver.EPOCHS * image_count / config.batch_size) or solver.MAX_ITER
+    return updated(
+        config,
+        {
+            "SOLVER.MAX_ITER": length,
+            "SOLVER.STEPS": tuple(round(share * length) for share in solver.STEP_FRACTIONS) or solver.STEPS,
+            "SOLVER.WARM_UP_ITERS": math.ceil(solver.WARM_UP_FRACTION * length) or solver.WARM_UP_ITERS,
+            "TEST.EVAL_PERIOD": math.ceil(length / test.EVAL_COUNT) if test.EVAL_COUNT else test.EVAL_PERIOD,
+        },
+    )
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes each list on one line, and in full even where two keys share it."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+_Dumper.add_representer(tuple, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True))
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.dump(nest(settings_of(config)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)

@@ -1,0 +1,136 @@
+"""The details in which Detectron, Detectron2 and torchvision compute different things from the same paper.
+
+Weights trained under one set give wrong boxes under another. `MODEL.CONVENTIONS` picks a record, leaf functions read
+its fields, and nothing else in the package knows the three names.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# What the RPN's summed losses are divided by: the anchors sampled in each image, those sampled in its whole group of
+# images, or the number that was asked for.
+Divisor = Literal["image", "group", "quota"]
+AnchorRounding = Literal["at_stride", "corners", "none"]
+Resize = Literal["one_scale", "floored", "eight_bit"]
+
+
+class Conventions(Struct, frozen=True, kw_only=True):
+    # Detectron's corners are inclusive, so its widths are x2 - x1 + 1. Boxes here are half-open under all conventions;
+    # `offset` is what to take from x2 and y2 for the few operations that do not commute with that shift.
+    offset: int
+    needs_area: bool  # an object whose `area` field is not positive is left out of training
+    resize: Resize  # see data/resize.py
+
+    anchor_rounding: AnchorRounding
+    anchors_by_size: bool  # within a cell the ratio varies fastest; otherwise the size does
+    anchor_centre: float  # in strides from the cell's corner
+    stride_from_map: bool  # anchors are spaced by canvas // map size, which can fall short of the level's stride
+    square_field: bool  # targets are made on a square that holds any image, and cropped to the feature map
+
+    rpn_beta: float  # where smooth L1 turns from quadratic to linear
+    box_beta: float
+    objectness_divisor: Divisor
+    rpn_box_divisor: Divisor
+
+    smallest_proposal: float
+    smallest_detection: float
+    suppress_at_threshold: bool  # NMS suppresses at IoU >= threshold; otherwise only above it
+    shared_proposals: bool  # TRAIN.RPN_POST_NMS_TOP_N is for two images together
+    test_in_padding: bool  # at test time, proposals are clipped to the canvas and not to the image
+    aligned_pooling: bool  # RoIAlign shifts by half a cell
+
+    torch_head_init: bool  # the box head starts as torch.nn.Linear does
+    bias_rate: float  # multiples of the learning rate and of the weight decay that biases get
+    bias_decay: float
+
+    defaults: dict[str, object]  # keys whose default is not Detectron's; a config file can still set them
+
+
+IMAGENET_RGB: dict[str, object] = {
+    "PIXEL_ORDER": "RGB",
+    "PIXEL_MEANS": (123.675, 116.28, 103.53),
+    "PIXEL_STDS": (58.395, 57.12, 57.375),
+    "RESNETS.STRIDE_1X1": False,
+}
+
+CONVENTIONS = {
+    "detectron": Conventions(
+        offset=1,
+        needs_area=True,
+        resize="one_scale",
+        anchor_rounding="at_stride",
+        anchors_by_size=False,
+        anchor_centre=0.5,
+        stride_from_map=False,
+        square_field=True,
+        rpn_beta=1 / 9,
+        box_beta=1.0,
+        objectness_divisor="quota",
+        rpn_box_divisor="image",
+        smallest_proposal=1.0,
+        smallest_detection=float("-inf"),
+        suppress_at_threshold=True,
+        shared_proposals=True,
+        test_in_padding=True,
+        aligned_pooling=False,
+        torch_head_init=False,
+        bias_rate=2.0,
+        bias_decay=0.0,
+        defaults={},
+    ),
+    "detectron2": Conventions(
+        offset=0,
+        needs_area=False,
+        resize="eight_bit",
+        anchor_rounding="none",
+        anchors_by_size=True,
+        anchor_centre=0.0,
+        stride_from_map=False,
+        square_field=False,
+        rpn_beta=0.0,
+        box_beta=0.0,
+        objectness_divisor="quota",
+        rpn_box_divisor="quota",
+        smallest_proposal=1e-9,
+        smallest_detection=1e-9,
+        suppress_at_threshold=False,
+        shared_proposals=False,
+        test_in_padding=False,
+        aligned_pooling=True,
+        torch_head_init=False,
+        bias_rate=1.0,
+        bias_decay=1.0,
+        defaults={
+            "PIXEL_MEANS": (103.53, 116.28, 123.675),
+            "TRAIN.RPN_STRADDLE_THRESH": -1,
+            "TRAIN.RPN_POST_NMS_TOP_N": 1000,
+            "SOLVER.WARM_UP_ITERS": 1000,
+            "SOLVER.WARM_UP_FACTOR": 0.001,
+        },
+    ),
+    "torchvision": Conventions(
+        offset=0,
+        needs_area=False,
+        resize="floored",
+        anchor_rounding="corners",
+        anchors_by_size=False,
+        anchor_centre=0.0,
+        stride_from_map=True,
+        square_field=False,
+        rpn_beta=1 / 9,
+        box_beta=1 / 9,
+        objectness_divisor="group",
+        rpn_box_divisor="group",
+        smallest_proposal=1e-3,
+        smallest_detection=1e-2,
+        suppress_at_threshold=False,
+        shared_proposals=False,
+        test_in_padding=False,
+        aligned_pooling=False,
+        torch_head_init=True,
+        bias_rate=1.0,
+        bias_decay=1.0,
+        defaults={**IMAGENET_RGB, "TRAIN.RPN_STRADDLE_THRESH": -1},
+    ),
+}

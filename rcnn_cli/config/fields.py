@@ -1,0 +1,23 @@
+"""The pieces that config keys are declared with."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    """A group of keys. One declared without `about` is accepted for the sake of Detectron's files, and never read."""
+
+
+def about(description: str) -> Meta:
+    return Meta(description=description)
+
+
+Count = Annotated[int, Meta(ge=1)]
+Natural = Annotated[int, Meta(ge=0)]
+Pixels = Annotated[int, Meta(ge=1, le=16384)]
+Positive = Annotated[float, Meta(gt=0)]
+NonNegative = Annotated[float, Meta(ge=0)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Overlap = Annotated[float, Meta(gt=0, le=1)]
+Positives = Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=64)]

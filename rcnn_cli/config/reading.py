@@ -1,0 +1,103 @@
+"""Settings from YAML files and from the command line."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rcnn_cli.config.keys import KEYS, SECTIONS, Settings, checked
+from rcnn_cli.config.unread import DEPRECATED
+from rcnn_cli.files.reading import read_bytes
+from rcnn_cli.messages import InputError, log
+
+MAX_YAML_BYTES = 1 << 20
+MAX_BASES = 32
+
+_CHECKOUT = Path(__file__).parents[2]
+SHIPPED = _CHECKOUT / "configs" if (_CHECKOUT / "pyproject.toml").exists() else Path(__file__).parent / "shipped"
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+
+
+def read_layers(source: str) -> list[Settings]:
+    """The settings of a file or shipped config and of each `_BASE_` under it, the lowest first."""
+    chain = [_find(source, Path(), "--cfg")]
+    layers = [_read_file(chain[0])]
+    while (base := layers[0].pop("_BASE_", None)) is not None:
+        path = _find(str(base), chain[-1].parent, f"{chain[-1]}: _BASE_", chain[-1])
+        if len(chain) > MAX_BASES or any(path.samefile(earlier) for earlier in chain):
+            raise InputError(
+                f"_BASE_ goes in a circle or over {MAX_BASES} deep: {' -> '.join(map(str, [*chain, path]))}"
+            )
+        chain.append(path)
+        layers.insert(0, _read_file(path))
+    return layers
+
+
+def read_overrides(words: Sequence[str]) -> Settings:
+    """`KEY VALUE` or `KEY=VALUE`, any number of times."""
+    settings: Settings = {}
+    remaining = iter(words)
+    for word in remaining:
+        name, equals, text = word.partition("=")
+        if name.startswith("-"):
+            raise InputError(f"There is no option {name}. See --help.")
+        value = text if equals else next(remaining, None)
+        if value is None and name in KEYS:
+            raise InputError(f"The override {name} has no value. Write `{name} VALUE`.")
+        settings |= _setting(name, value, "On the command line")
+    return settings
+
+
+def _find(source: str, folder: Path, origin: str, referrer: Path | None = None) -> Path:
+    path, shipped = folder / Path(source).expanduser(), shipped_configs()
+    name = source.removesuffix(".yaml")
+    # A user's finetune.yaml may well say `_BASE_: finetune`, and does not mean itself.
+    if path.is_file() and not (name in shipped and path == referrer):
+        return path
+    if name not in shipped:
+        raise InputError(f"{origin} {source} is neither a file nor a shipped config ({', '.join(shipped)}).")
+    return shipped[name]
+
+
+def _read_file(path: Path) -> Settings:
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise InputError(f"{path} is too large to be a config: the limit is {MAX_YAML_BYTES:,} bytes.")
+    settings: Settings = {}
+    try:
+        loader = yaml.SafeLoader(read_bytes(path))
+        for name, node in _entries(loader.get_single_node(), "", path):
+            origin = f"{path}, line {node.start_mark.line + 1}"
+            value = loader.construct_object(node, deep=True)
+            entry = {name: value} if name == "_BASE_" else _setting(name, value, origin)
+            if name in settings and settings[name] != entry[name]:
+                raise InputError(f"{origin}: {name} is set twice, to different values. Remove one.")
+            settings |= entry
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        reason = str(error).replace('"<byte string>"', path.name)
+        raise InputError(f"{path} is not valid YAML: {reason}") from error
+    return settings
+
+
+def _entries(node: yaml.Node | None, prefix: str, path: Path) -> Iterator[tuple[str, yaml.Node]]:
+    """Walk the parsed file, since loading it as a dict would let a second `SOLVER:` silently replace the first."""
+    if node is None or node.tag.endswith(":null"):
+        return
+    if not isinstance(node, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+        raise InputError(f"{path}, line {node.start_mark.line + 1}: expected `KEY: value` lines here.")
+    for key, value in node.value:
+        name = prefix + key.value
+        if name in SECTIONS:
+            yield from _entries(value, name + ".", path)
+        else:
+            yield name, value
+
+
+def _setting(name: str, value: Any, origin: str) -> Settings:
+    if name in DEPRECATED:
+        log.warning(f"{origin}: {name} is a retired key of Detectron's, and has no effect.")
+        return {}
+    return {name: checked(name, value, origin)}

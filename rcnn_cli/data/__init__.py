@@ -1,0 +1,1 @@
+"""From a COCO json to batches on a device."""

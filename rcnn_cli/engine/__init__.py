@@ -1,0 +1,1 @@
+"""Running a model: devices, graph capture, the solver, the training loop and inference."""

@@ -1,0 +1,112 @@
+"""Anchors: the reference boxes that the RPN scores and moves (Faster R-CNN section 3.1.1, FPN section 4.1).
+
+Each level of the pyramid has a few *cell anchors*, repeated at every cell of its feature map. An image's anchors form
+one list, ordered by level, y, x and slot in the cell, which is also the order of a channels-last network's outputs.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rcnn_cli.config.conventions import Conventions
+from rcnn_cli.config.schema import Config
+
+_ROW = 1 << 14  # more cells than any row of a feature map has
+
+
+class AnchorLevel(NamedTuple):
+    number: int | None  # 2 for P2; None where there is no pyramid
+    stride: int
+    sizes: tuple[float, ...]
+    ratios: tuple[float, ...]
+
+    def cells(self, pixels: int) -> int:
+        return -(-pixels // self.stride)
+
+
+def anchor_levels(config: Config) -> list[AnchorLevel]:
+    fpn = config.FPN
+    if not (fpn.FPN_ON and fpn.MULTILEVEL_RPN):
+        return [AnchorLevel(None, config.RPN.STRIDE, config.RPN.SIZES, config.RPN.ASPECT_RATIOS)]
+    return [
+        AnchorLevel(number, 2**number, (fpn.RPN_ANCHOR_START_SIZE * 2**step,), fpn.RPN_ASPECT_RATIOS)
+        for step, number in enumerate(range(fpn.RPN_MIN_LEVEL, fpn.RPN_MAX_LEVEL + 1))
+    ]
+
+
+def field_side(config: Config) -> int:
+    """The side in pixels of Detectron's *field*, a square that holds any training image."""
+    return math.ceil(config.TRAIN.MAX_SIZE / config.FPN.COARSEST_STRIDE) * config.FPN.COARSEST_STRIDE
+
+
+def cell_anchors(level: AnchorLevel, conventions: Conventions) -> Tensor:
+    """The anchors of the top-left cell, [slots, 4]."""
+    if conventions.anchors_by_size:
+        shapes = [(size, ratio) for size in level.sizes for ratio in level.ratios]
+    else:
+        shapes = [(size, ratio) for ratio in level.ratios for size in level.sizes]
+    half_sides = torch.tensor([_sides(size, ratio, level.stride, conventions) for size, ratio in shapes]) / 2
+    return conventions.anchor_centre * level.stride + torch.cat([-half_sides, half_sides], 1)
+
+
+def _sides(size: float, ratio: float, stride: int, conventions: Conventions) -> tuple[float, float]:
+    width, height = size / math.sqrt(ratio), size * math.sqrt(ratio)
+    match conventions.anchor_rounding:
+        case "at_stride":  # the shape is rounded while it is one cell in area, and only then enlarged
+            cell_width = round(math.sqrt(stride**2 / ratio))
+            return cell_width * size / stride, round(cell_width * ratio) * size / stride
+        case "corners":
+            return 2 * round(width / 2), 2 * round(height / 2)
+        case "none":
+            return width, height
+
+
+class Place(NamedTuple):
+    level: Tensor  # counted from the finest
+    y: Tensor
+    x: Tensor
+    slot: Tensor
+
+
+class Anchors(NamedTuple):
+    boxes: Tensor  # [A, 4]
+    ids: Tensor  # [A], a number for each place, the same on a canvas of any size
+    maps: tuple[tuple[int, int], ...]  # rows and columns of each level
+    slots: int
+
+    @property
+    def counts(self) -> list[int]:
+        return [rows * columns * self.slots for rows, columns in self.maps]
+
+    def locate(self, indices: Tensor) -> Place:
+        ids, levels = self.ids[indices], len(self.maps)
+        cell = ids // (levels * self.slots)
+        return Place(ids // self.slots % levels, cell // _ROW, cell % _ROW, ids % self.slots)
+
+
+class AnchorGrid(nn.Module):
+    """Lays the cell anchors over a canvas. This takes a few small kernels, so nothing is cached."""
+
+    cells: Tensor  # [levels, slots, 4]
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.levels, self.stride_from_map = anchor_levels(config), config.conventions.stride_from_map
+        cells = torch.stack([cell_anchors(level, config.conventions) for level in self.levels])
+        self.register_buffer("cells", cells, persistent=False)
+
+    def forward(self, height: int, width: int) -> Anchors:
+        levels, slots, _ = self.cells.shape
+        device = self.cells.device
+        maps = tuple((level.cells(height), level.cells(width)) for level in self.levels)
+        cell_ids = torch.arange(levels * slots, device=device).view(levels, slots)
+        boxes, ids = [], []
+        for index, (level, (rows, columns)) in enumerate(zip(self.levels, maps)):
+            y, x = torch.arange(rows, device=device)[:, None], torch.arange(columns, device=device)
+            step_y, step_x = (height // rows, width // columns) if self.stride_from_map else (level.stride,) * 2
+            shifts = torch.stack(torch.broadcast_tensors(x * step_x, y * step_y) * 2, -1)  # [rows, columns, 4]
+            boxes.append((shifts[:, :, None] + self.cells[index]).view(-1, 4))
+            ids.append(((y * _ROW + x)[:, :, None] * (levels * slots) + cell_ids[index]).view(-1))
+        return Anchors(torch.cat(boxes), torch.cat(ids), maps, slots)

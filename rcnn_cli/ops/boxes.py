@@ -1,0 +1,68 @@
+"""Arithmetic on boxes [..., 4]. Every function broadcasts over the leading dimensions.
+
+Deltas are the parametrisation of Faster R-CNN's equation 2. For `offset`, see config/conventions.py.
+"""
+
+import torch
+from torch import Tensor
+
+
+def sides(boxes: Tensor) -> Tensor:
+    """Width and height, [..., 2]."""
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def area(boxes: Tensor) -> Tensor:
+    width, height = sides(boxes).unbind(-1)
+    return width * height
+
+
+def iou(a: Tensor, b: Tensor) -> Tensor:
+    """Intersection over union; 0 for two boxes without area."""
+    width = torch.minimum(a[..., 2], b[..., 2]).sub_(torch.maximum(a[..., 0], b[..., 0])).clamp_(min=0)
+    height = torch.minimum(a[..., 3], b[..., 3]).sub_(torch.maximum(a[..., 1], b[..., 1])).clamp_(min=0)
+    shared = width.mul_(height)
+    return shared.div_((area(a) + area(b)).sub_(shared).clamp_(min=1e-12))
+
+
+def encode(sources: Tensor, targets: Tensor) -> Tensor:
+    """The deltas that move `sources` onto `targets`: a shift in source sides, then the log of each side's growth."""
+    # Padding has no area. Its deltas are never used, but they must be finite to be multiplied by 0.
+    source_sides, target_sides = sides(sources).clamp(min=1e-6), sides(targets).clamp(min=1e-6)
+    shift = (targets[..., :2] + target_sides / 2) - (sources[..., :2] + source_sides / 2)
+    return torch.cat([shift / source_sides, (target_sides / source_sides).log()], -1)
+
+
+def decode(sources: Tensor, deltas: Tensor, max_log_growth: float) -> Tensor:
+    """The inverse of `encode`, with a cap that keeps a wild prediction from overflowing."""
+    source_sides = sides(sources)
+    centres = sources[..., :2] + source_sides * (0.5 + deltas[..., :2])
+    half_sides = source_sides * deltas[..., 2:].clamp(max=max_log_growth).exp() / 2
+    return torch.cat([centres - half_sides, centres + half_sides], -1)
+
+
+def clip(boxes: Tensor, size: Tensor, offset: int) -> Tensor:
+    """Keep boxes inside a picture of `size` [..., 2]."""
+    return torch.cat(
+        [boxes[..., :2].clamp(min=0).minimum(size - offset), boxes[..., 2:].clamp(min=offset).minimum(size)], -1
+    )
+
+
+def rescale(boxes: Tensor, scale: Tensor, offset: int) -> Tensor:
+    """The boxes of a picture that was resized by `scale` [..., 2]."""
+    return torch.cat([boxes[..., :2] * scale, (boxes[..., 2:] - offset) * scale + offset], -1)
+
+
+def mirror(boxes: Tensor, width: float) -> Tensor:
+    x1, y1, x2, y2 = boxes.unbind(-1)
+    return torch.stack([width - x2, y1, width - x1, y2], -1)
+
+
+def native_corners(boxes: Tensor, offset: int) -> Tensor:
+    """The corners as the conventions write them, which for Detectron is inclusive."""
+    return torch.cat([boxes[..., :2], boxes[..., 2:] - offset], -1)
+
+
+def take(rows: Tensor, indices: Tensor) -> Tensor:
+    """From each list of `rows` [..., N, D], those at its `indices` [..., M]."""
+    return rows.gather(-2, indices[..., None].expand(*indices.shape, rows.shape[-1]))

@@ -1,0 +1,1 @@
+"""Our checkpoints, and the names and layouts of other tools."""
