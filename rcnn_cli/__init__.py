@@ -9,3 +9,35 @@ Shapes are written with one legend throughout:
 Boxes are half-open (x1, y1, x2, y2) floats in network-input pixels unless a name says otherwise, and every pair of
 lengths that goes with them is (width, height). Padding travels with a boolean `valid`.
 """
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from rcnn_cli.messages import InputError
+
+if TYPE_CHECKING:
+    from rcnn_cli.engine.prediction import Predictor
+
+__all__ = ["InputError", "load"]
+
+
+def load(
+    model: str | os.PathLike[str],
+    device: str = "auto",
+    *,
+    precision: str = "auto",
+    plain: bool = False,
+    cfg: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, object] | None = None,
+) -> "Predictor":
+    """A detector from a run's folder or any weights. The other arguments are the command line's options."""
+    from rcnn_cli.config.building import Request
+    from rcnn_cli.config.keys import checked
+    from rcnn_cli.config.reading import read_layers
+    from rcnn_cli.engine.prediction import Predictor
+    from rcnn_cli.engine.runtime import Hardware
+
+    typed = {name: checked(name, value, "In `overrides`") for name, value in (overrides or {}).items()}
+    request = Request(tuple(read_layers(os.fspath(cfg))) if cfg else (), typed)
+    return Predictor(os.fspath(model), request, Hardware(str(device), precision, plain))

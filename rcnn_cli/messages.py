@@ -2,7 +2,12 @@
 
 import logging
 import re
+import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 log = logging.getLogger("rcnn")
 
@@ -22,9 +27,30 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def first_few(items: Sequence[object], limit: int = 5) -> str:
-    shown = ", ".join(str(item) for item in items[:limit])
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # which keeps a progress bar below the text
+
+        label = {logging.WARNING: "warning: ", logging.ERROR: "error: "}.get(record.levelno, "")
+        tqdm.write(label + printable(record.getMessage()), file=sys.stderr)
+
+
+def log_to_terminal() -> None:
+    log.handlers, log.propagate = [_Terminal()], False
+    log.setLevel(logging.INFO)
+
+
+def first_few(items: "Sequence[object] | NDArray[Any]", limit: int = 5) -> str:
+    shown = ", ".join(_shortened(str(item).replace("\n", "\\n")) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 300 else f"{text[:200]}...{text[-80:]}"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,6 +1,7 @@
 """From layers of settings to a `Config`, and back to YAML."""
 
 import math
+from typing import NamedTuple
 
 import msgspec
 import yaml
@@ -17,6 +18,16 @@ RELATIVE = {
     "SOLVER.WARM_UP_ITERS": "SOLVER.WARM_UP_FRACTION",
     "TEST.EVAL_PERIOD": "TEST.EVAL_COUNT",
 }
+
+
+class Request(NamedTuple):
+    """What the user asked for, kept in layers because weights overrule the files and not the command line."""
+
+    files: tuple[Settings, ...]
+    typed: Settings
+
+    def build(self, *between: Settings) -> Config:
+        return build(*self.files, *between, self.typed)
 
 
 def build(*layers: Settings) -> Config:

@@ -15,6 +15,16 @@ AnchorRounding = Literal["at_stride", "corners", "none"]
 Resize = Literal["one_scale", "floored", "eight_bit"]
 
 
+class RetinaConventions(Struct, frozen=True, kw_only=True):
+    anchors_by_size: bool  # as for the RPN, below
+    whole_sizes: bool  # anchor sizes are truncated to whole pixels
+    p6_from_pyramid: bool  # P6 is made from P5; otherwise from res5
+    resets_weak_matches: bool  # an object's best anchor is background if under the negative threshold, yet is counted
+    extra_count: int  # added to each image's number of positives
+    divisor: Literal["image", "group"]
+    coarsest_unfiltered: bool  # the score threshold does not apply to the coarsest level
+
+
 class Conventions(Struct, frozen=True, kw_only=True):
     # Detectron's corners are inclusive, so its widths are x2 - x1 + 1. Boxes here are half-open under all conventions;
     # `offset` is what to take from x2 and y2 for the few operations that do not commute with that shift.
@@ -31,6 +41,7 @@ class Conventions(Struct, frozen=True, kw_only=True):
     rpn_beta: float  # where smooth L1 turns from quadratic to linear
     box_beta: float
     objectness_divisor: Divisor
+    single_level_divisor: Divisor  # the same, where there is no pyramid
     rpn_box_divisor: Divisor
 
     smallest_proposal: float
@@ -39,6 +50,10 @@ class Conventions(Struct, frozen=True, kw_only=True):
     shared_proposals: bool  # TRAIN.RPN_POST_NMS_TOP_N is for two images together
     test_in_padding: bool  # at test time, proposals are clipped to the canvas and not to the image
     aligned_pooling: bool  # RoIAlign shifts by half a cell
+
+    masks_by_outline: bool  # an RoI learns the mask whose extent it overlaps most; otherwise that of its own object
+    paste_on_pixels: bool  # a predicted mask is stretched between whole pixels; otherwise sampled where it lies
+    retina: RetinaConventions
 
     torch_head_init: bool  # the box head starts as torch.nn.Linear does
     bias_rate: float  # multiples of the learning rate and of the weight decay that biases get
@@ -54,6 +69,12 @@ IMAGENET_RGB: dict[str, object] = {
     "RESNETS.STRIDE_1X1": False,
 }
 
+_TORCH_DEFAULTS: dict[str, object] = {
+    "TRAIN.RPN_STRADDLE_THRESH": -1,
+    "RETINANET.BBOX_REG_BETA": 0.0,
+    "SOLVER.SCALE_MOMENTUM_THRESHOLD": 1.0,  # torch.optim.SGD's velocity follows every change of the rate
+}
+
 CONVENTIONS = {
     "detectron": Conventions(
         offset=1,
@@ -67,6 +88,7 @@ CONVENTIONS = {
         rpn_beta=1 / 9,
         box_beta=1.0,
         objectness_divisor="quota",
+        single_level_divisor="group",
         rpn_box_divisor="image",
         smallest_proposal=1.0,
         smallest_detection=float("-inf"),
@@ -74,6 +96,17 @@ CONVENTIONS = {
         shared_proposals=True,
         test_in_padding=True,
         aligned_pooling=False,
+        masks_by_outline=True,
+        paste_on_pixels=True,
+        retina=RetinaConventions(
+            anchors_by_size=True,
+            whole_sizes=False,
+            p6_from_pyramid=False,
+            resets_weak_matches=True,
+            extra_count=1,
+            divisor="group",
+            coarsest_unfiltered=True,
+        ),
         torch_head_init=False,
         bias_rate=2.0,
         bias_decay=0.0,
@@ -91,6 +124,7 @@ CONVENTIONS = {
         rpn_beta=0.0,
         box_beta=0.0,
         objectness_divisor="quota",
+        single_level_divisor="quota",
         rpn_box_divisor="quota",
         smallest_proposal=1e-9,
         smallest_detection=1e-9,
@@ -98,12 +132,23 @@ CONVENTIONS = {
         shared_proposals=False,
         test_in_padding=False,
         aligned_pooling=True,
+        masks_by_outline=False,
+        paste_on_pixels=False,
+        retina=RetinaConventions(
+            anchors_by_size=True,
+            whole_sizes=False,
+            p6_from_pyramid=False,
+            resets_weak_matches=False,
+            extra_count=0,
+            divisor="group",
+            coarsest_unfiltered=False,
+        ),
         torch_head_init=False,
         bias_rate=1.0,
         bias_decay=1.0,
         defaults={
+            **_TORCH_DEFAULTS,
             "PIXEL_MEANS": (103.53, 116.28, 123.675),
-            "TRAIN.RPN_STRADDLE_THRESH": -1,
             "TRAIN.RPN_POST_NMS_TOP_N": 1000,
             "SOLVER.WARM_UP_ITERS": 1000,
             "SOLVER.WARM_UP_FACTOR": 0.001,
@@ -121,6 +166,7 @@ CONVENTIONS = {
         rpn_beta=1 / 9,
         box_beta=1 / 9,
         objectness_divisor="group",
+        single_level_divisor="group",
         rpn_box_divisor="group",
         smallest_proposal=1e-3,
         smallest_detection=1e-2,
@@ -128,9 +174,20 @@ CONVENTIONS = {
         shared_proposals=False,
         test_in_padding=False,
         aligned_pooling=False,
+        masks_by_outline=False,
+        paste_on_pixels=True,
+        retina=RetinaConventions(
+            anchors_by_size=False,
+            whole_sizes=True,
+            p6_from_pyramid=True,
+            resets_weak_matches=False,
+            extra_count=0,
+            divisor="image",
+            coarsest_unfiltered=False,
+        ),
         torch_head_init=True,
         bias_rate=1.0,
         bias_decay=1.0,
-        defaults={**IMAGENET_RGB, "TRAIN.RPN_STRADDLE_THRESH": -1},
+        defaults={**_TORCH_DEFAULTS, **IMAGENET_RGB},
     ),
 }

@@ -64,11 +64,9 @@ def _find(source: str, folder: Path, origin: str, referrer: Path | None = None) 
 
 
 def _read_file(path: Path) -> Settings:
-    if path.stat().st_size > MAX_YAML_BYTES:
-        raise InputError(f"{path} is too large to be a config: the limit is {MAX_YAML_BYTES:,} bytes.")
     settings: Settings = {}
     try:
-        loader = yaml.SafeLoader(read_bytes(path))
+        loader = yaml.SafeLoader(read_bytes(path, MAX_YAML_BYTES))
         for name, node in _entries(loader.get_single_node(), "", path):
             origin = f"{path}, line {node.start_mark.line + 1}"
             value = loader.construct_object(node, deep=True)

@@ -1,44 +1,43 @@
 """Checks that involve several keys, and the refusal of what is not implemented."""
 
-import re
-
 from rcnn_cli.config.keys import Settings, flatten
+from rcnn_cli.config.parts import BOX_HEADS, MASK_HEADS, body_of, has_box_head
 from rcnn_cli.config.schema import Config
 from rcnn_cli.messages import InputError
 
-_BODY = re.compile(r"FPN\.add_fpn_ResNet(18|34|50|101|152)_conv5_body")
+Supported = dict[str, tuple[object, ...]]
 
 # Each table gives the values that its keys may have. Any other would change the result in a way that is not built.
-_EVERYWHERE: dict[str, tuple[object, ...]] = {
+_EVERYWHERE: Supported = {
     "MODEL.KEYPOINTS_ON": (False,),
     "TEST.BBOX_AUG.ENABLED": (False,),
     "TEST.MASK_AUG.ENABLED": (False,),
     "TEST.KPS_AUG.ENABLED": (False,),
 }
-_FOR_ANCHORS: dict[str, tuple[object, ...]] = {"RETINANET.RETINANET_ON": (False,), "RPN.RPN_ON": (True,)}
-_FOR_A_MODEL: dict[str, tuple[object, ...]] = {
-    "RETINANET.RETINANET_ON": (False,),
+_MODEL_TYPES = ("generalized_rcnn", "retinanet", "rpn", "fast_rcnn", "faster_rcnn", "mask_rcnn", "")
+_WITHOUT_ROIS: Supported = {
     "MODEL.MASK_ON": (False,),
-    "MODEL.RPN_ONLY": (False,),
-    "MODEL.FASTER_RCNN": (True,),
-    "MODEL.TYPE": ("generalized_rcnn", "faster_rcnn", ""),
-    "FPN.FPN_ON": (True,),
-    "FPN.MULTILEVEL_RPN": (True,),
-    "FPN.MULTILEVEL_ROIS": (True,),
-    "FPN.EXTRA_CONV_LEVELS": (False,),
-    "FPN.RPN_MAX_LEVEL": (2, 3, 4, 5, 6),
-    "FPN.ROI_MAX_LEVEL": (2, 3, 4, 5),
-    "RESNETS.RES5_DILATION": (1,),
-    "FAST_RCNN.ROI_BOX_HEAD": ("fast_rcnn_heads.add_roi_2mlp_head", "head_builder.add_roi_2mlp_head"),
-    "FAST_RCNN.ROI_XFORM_METHOD": ("RoIAlign",),
     "TEST.SOFT_NMS.ENABLED": (False,),
     "TEST.BBOX_VOTE.ENABLED": (False,),
-    "EXPECTED_RESULTS": ((),),
+}
+_RETINANET: Supported = {
+    "FPN.FPN_ON": (True,),
+    "MODEL.FASTER_RCNN": (False,),
+    "MODEL.RPN_ONLY": (False,),
+    "RETINANET.SOFTMAX": (False,),
+}
+_BOX_HEAD: Supported = {"FAST_RCNN.ROI_BOX_HEAD": tuple(BOX_HEADS), "FAST_RCNN.ROI_XFORM_METHOD": ("RoIAlign",)}
+_MASK_HEAD: Supported = {
+    "MRCNN.ROI_MASK_HEAD": tuple(MASK_HEADS),
+    "MRCNN.ROI_XFORM_METHOD": ("RoIAlign",),
+    "MRCNN.UPSAMPLE_RATIO": (1,),
+    "MRCNN.USE_FC_OUTPUT": (False,),
 }
 _ASCENDING = [
     ("FPN.RPN_MIN_LEVEL", "FPN.RPN_MAX_LEVEL"),
     ("FPN.ROI_MIN_LEVEL", "FPN.ROI_MAX_LEVEL"),
     ("TRAIN.RPN_NEGATIVE_OVERLAP", "TRAIN.RPN_POSITIVE_OVERLAP"),
+    ("RETINANET.NEGATIVE_OVERLAP", "RETINANET.POSITIVE_OVERLAP"),
     ("TRAIN.BG_THRESH_LO", "TRAIN.BG_THRESH_HI"),
 ]
 
@@ -60,35 +59,69 @@ def check_consistency(config: Config) -> None:
         raise InputError("One of GROUP_NORM.NUM_GROUPS and GROUP_NORM.DIM_PER_GP must be above 0, and the other -1.")
 
 
-def require_anchors(config: Config) -> None:
-    """Refuse a config whose anchors and their targets cannot be made."""
-    _require(flatten(config), _FOR_ANCHORS)
-
-
 def require_model(config: Config) -> None:
     """Refuse a config whose model cannot be built or run."""
-    _require(flatten(config), _FOR_A_MODEL)
-    if resnet_depth(config) < 50 and config.RESNETS.NUM_GROUPS > 1:
-        raise InputError("RESNETS.NUM_GROUPS must be 1 for ResNet-18 and ResNet-34, which have no bottlenecks.")
-    if config.FPN.RPN_MIN_LEVEL != config.FPN.ROI_MIN_LEVEL:
-        raise InputError("FPN.RPN_MIN_LEVEL and FPN.ROI_MIN_LEVEL must be equal.")
-    if config.FPN.COARSEST_STRIDE % 32:
-        raise InputError(f"FPN.COARSEST_STRIDE must be a multiple of 32, not {config.FPN.COARSEST_STRIDE}.")
+    settings = flatten(config)
+    _require(settings, {"MODEL.TYPE": _MODEL_TYPES})
+    if config.MODEL.TYPE == "retinanet":
+        _require(settings, {"RETINANET.RETINANET_ON": (True,)}, " with MODEL.TYPE retinanet")
+    if config.RETINANET.RETINANET_ON:
+        _require(settings, _RETINANET | _WITHOUT_ROIS, " in a RetinaNet")
+    elif config.MODEL.RPN_ONLY:
+        _require(settings, _WITHOUT_ROIS, " with MODEL.RPN_ONLY")
+    elif config.RPN.RPN_ON:
+        _require(settings, {"MODEL.FASTER_RCNN": (True,)}, " with RPN.RPN_ON")
+    _require_body(config, settings)
+    if has_box_head(config):
+        _require_heads(config, settings)
 
 
-def resnet_depth(config: Config) -> int:
-    body = _BODY.fullmatch(config.MODEL.CONV_BODY)
-    if body is None:
-        raise InputError(
-            f"MODEL.CONV_BODY {config.MODEL.CONV_BODY!r} is not supported. "
-            "Use FPN.add_fpn_ResNet50_conv5_body, with a depth of 18, 34, 50, 101 or 152."
-        )
-    return int(body[1])
+def _require_body(config: Config, settings: Settings) -> None:
+    body, fpn, where = body_of(config), config.FPN, f" with {config.MODEL.CONV_BODY}"
+    _require(settings, {"FPN.FPN_ON": (body.has_pyramid,)}, where)
+    if body.depth < 50:  # these have no bottlenecks
+        _require(settings, {"RESNETS.NUM_GROUPS": (1,)}, where)
+    if not body.has_pyramid:
+        _require(settings, {"RPN.STRIDE": (body.stride,)} if config.RPN.RPN_ON else {}, where)
+        return
+    _require(settings, {"RESNETS.RES5_DILATION": (1,)}, where)
+    if not config.stored_proposals:
+        coarsest = tuple(range(2, 8 if fpn.EXTRA_CONV_LEVELS else 7))
+        anchored: Supported = {
+            "FPN.MULTILEVEL_RPN": (True,),
+            "FPN.RPN_MIN_LEVEL": (2, 3, 4, 5),
+            "FPN.RPN_MAX_LEVEL": coarsest,
+        }
+        _require(settings, anchored, where + " and these FPN.EXTRA_CONV_LEVELS" * (fpn.RPN_MAX_LEVEL not in coarsest))
+    if has_box_head(config):
+        _require(settings, {"FPN.MULTILEVEL_ROIS": (True,), "FPN.ROI_MAX_LEVEL": (2, 3, 4, 5)}, where)
+        if config.RPN.RPN_ON and fpn.RPN_MIN_LEVEL != fpn.ROI_MIN_LEVEL:
+            raise InputError("FPN.RPN_MIN_LEVEL and FPN.ROI_MIN_LEVEL must be equal.")
+    if fpn.COARSEST_STRIDE % 32:
+        raise InputError(f"FPN.COARSEST_STRIDE must be a multiple of 32, not {fpn.COARSEST_STRIDE}.")
 
 
-def _require(settings: Settings, supported: dict[str, tuple[object, ...]]) -> None:
+def _require_heads(config: Config, settings: Settings) -> None:
+    _require(settings, _BOX_HEAD)
+    on_res5 = BOX_HEADS[config.FAST_RCNN.ROI_BOX_HEAD].is_res5
+    if on_res5:
+        if body_of(config).last_stage != 4:
+            raise InputError(f"FAST_RCNN.ROI_BOX_HEAD {config.FAST_RCNN.ROI_BOX_HEAD} needs a conv4 MODEL.CONV_BODY.")
+        _require(settings, {"FAST_RCNN.ROI_XFORM_RESOLUTION": (7, 14)}, " with a res5 head")
+    if not config.MODEL.MASK_ON:
+        return
+    _require(settings, _MASK_HEAD)
+    side = config.MRCNN.ROI_XFORM_RESOLUTION
+    if MASK_HEADS[config.MRCNN.ROI_MASK_HEAD].is_res5:
+        if not on_res5:
+            raise InputError(f"MRCNN.ROI_MASK_HEAD {config.MRCNN.ROI_MASK_HEAD} needs a res5 FAST_RCNN.ROI_BOX_HEAD.")
+        side = 7
+    _require(settings, {"MRCNN.RESOLUTION": (2 * side,)}, " with this head and MRCNN.ROI_XFORM_RESOLUTION")
+
+
+def _require(settings: Settings, supported: Supported, where: str = "") -> None:
     lacking = [
-        f"{name} {settings[name]!r} is not supported. It must be {' or '.join(map(repr, values))}."
+        f"{name} {settings[name]!r} is not supported{where}. It must be {' or '.join(map(repr, values))}."
         for name, values in supported.items()
         if settings[name] not in values
     ]

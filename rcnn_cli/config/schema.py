@@ -15,97 +15,37 @@ from rcnn_cli.config.fields import (
     Overlap,
     Pixels,
     Positive,
-    Positives,
     Section,
     about,
 )
+from rcnn_cli.config.network import FastRcnn, Fpn, GroupNorm, MaskHead, Model, ResNets, RetinaNet, Rpn
 
 Exif = Literal["auto", "displayed", "stored", "stretched"]
-Level = Annotated[int, Meta(ge=2, le=7)]
 
 
-class Model(Section, frozen=True):
-    CONVENTIONS: Annotated[
-        Literal["detectron", "detectron2", "torchvision"], about("Whose anchors, box widths, losses and resize to use.")
-    ] = "detectron"
-    CONV_BODY: Annotated[str, about("`FPN.add_fpn_ResNet50_conv5_body`, with a depth of 18, 34, 50, 101 or 152.")] = ""
-    FASTER_RCNN: Annotated[bool, about("Train the RPN and the box head together.")] = False
-    NUM_CLASSES: Annotated[int, about("Classes, background included. The data decides it.")] = -1
-    BBOX_REG_WEIGHTS: Annotated[
-        tuple[Positive, Positive, Positive, Positive], about("Factors on the box head's x, y, width and height deltas.")
-    ] = (10.0, 10.0, 5.0, 5.0)
-    CLS_AGNOSTIC_BBOX_REG: Annotated[bool, about("Predict one box for all classes.")] = False
-    TYPE: str = ""
-    RPN_ONLY: bool = False
-    MASK_ON: bool = False
-    KEYPOINTS_ON: bool = False
-    EXECUTION_TYPE: str = "dag"
+class SoftNms(Section, frozen=True):
+    ENABLED: Annotated[bool, about("Lower the scores of overlapping detections in place of removing them.")] = False
+    METHOD: Annotated[Literal["linear", "gaussian", "hard"], about("How a score falls with the overlap.")] = "linear"
+    SIGMA: Annotated[Positive, about("Width of the `gaussian` method.")] = 0.5
 
 
-class ResNets(Section, frozen=True):
-    STRIDE_1X1: Annotated[bool, about("A bottleneck strides in its first 1x1 convolution. The weights decide.")] = True
-    NUM_GROUPS: Annotated[Count, about("Groups of a bottleneck's 3x3 convolution; above 1 makes a ResNeXt.")] = 1
-    WIDTH_PER_GROUP: Annotated[Count, about("Channels a group in res2. In ResNet-18 and 34, the stem's too.")] = 64
-    STEM_FUNC: Annotated[Literal["basic_bn_stem", "basic_gn_stem"], about("Frozen norm or GroupNorm in the stem.")] = (
-        "basic_bn_stem"
-    )
-    TRANS_FUNC: Annotated[
-        Literal["bottleneck_transformation", "bottleneck_gn_transformation"], about("The same, in the blocks.")
-    ] = "bottleneck_transformation"
-    SHORTCUT_FUNC: Annotated[Literal["basic_bn_shortcut", "basic_gn_shortcut"], about("The same, in shortcuts.")] = (
-        "basic_bn_shortcut"
-    )
-    RES5_DILATION: int = 1
-
-
-class GroupNorm(Section, frozen=True):
-    NUM_GROUPS: Annotated[int, about("Groups of channels; -1 to go by `DIM_PER_GP`.")] = 32
-    DIM_PER_GP: Annotated[int, about("Channels a group; -1 to go by `NUM_GROUPS`.")] = -1
-    EPSILON: Annotated[Positive, about("Added to the variance.")] = 1e-5
-
-
-class Fpn(Section, frozen=True):
-    FPN_ON: Annotated[bool, about("Build a feature pyramid.")] = False
-    MULTILEVEL_RPN: Annotated[bool, about("Put anchors on every level.")] = False
-    MULTILEVEL_ROIS: Annotated[bool, about("Pool each RoI from the level that suits its size.")] = False
-    DIM: Annotated[Count, about("Channels of every level.")] = 256
-    USE_GN: Annotated[bool, about("Follow each of the pyramid's convolutions with GroupNorm.")] = False
-    ZERO_INIT_LATERAL: Annotated[bool, about("Start the laterals below the top one at zero.")] = False
-    COARSEST_STRIDE: Annotated[Pixels, about("Images are padded to a multiple of this.")] = 32
-    RPN_MIN_LEVEL: Annotated[Level, about("Finest level with anchors. Level `l` has a stride of `2 ** l`.")] = 2
-    RPN_MAX_LEVEL: Annotated[Level, about("Coarsest level with anchors.")] = 6
-    RPN_ANCHOR_START_SIZE: Annotated[Positive, about("Anchor side on the finest level; it doubles each level.")] = 32
-    RPN_ASPECT_RATIOS: Annotated[Positives, about("Height over width of a cell's anchors.")] = (0.5, 1, 2)
-    ROI_MIN_LEVEL: Annotated[Level, about("Finest level to pool from.")] = 2
-    ROI_MAX_LEVEL: Annotated[Level, about("Coarsest level to pool from.")] = 5
-    ROI_CANONICAL_SCALE: Annotated[Positive, about("An RoI of this side goes to `ROI_CANONICAL_LEVEL`.")] = 224
-    ROI_CANONICAL_LEVEL: Annotated[Level, about("See `ROI_CANONICAL_SCALE`.")] = 4
-    EXTRA_CONV_LEVELS: bool = False
-
-
-class Rpn(Section, frozen=True):
-    STRIDE: Annotated[Pixels, about("Spacing of anchors when there is no pyramid.")] = 16
-    SIZES: Annotated[Positives, about("Anchor sides when there is no pyramid.")] = (64, 128, 256, 512)
-    ASPECT_RATIOS: Annotated[Positives, about("Their height over width.")] = (0.5, 1, 2)
-    RPN_ON: bool = False
-
-
-class FastRcnn(Section, frozen=True):
-    ROI_BOX_HEAD: Annotated[str, about("`fast_rcnn_heads.add_roi_2mlp_head`: two fully connected layers.")] = ""
-    MLP_HEAD_DIM: Annotated[Count, about("Width of those layers.")] = 1024
-    ROI_XFORM_METHOD: Annotated[str, about("`RoIAlign`.")] = "RoIPoolF"
-    ROI_XFORM_RESOLUTION: Annotated[Count, about("Bins along each side of a pooled RoI.")] = 14
-    ROI_XFORM_SAMPLING_RATIO: Annotated[Natural, about("Samples along each side of a bin; 0 for one a cell.")] = 0
-    CONV_HEAD_DIM: int = 256
-    NUM_STACKED_CONVS: int = 4
+class BoxVote(Section, frozen=True):
+    ENABLED: Annotated[bool, about("Move each detection to the mean of the boxes that overlap it.")] = False
+    VOTE_TH: Annotated[Overlap, about("A box with at least this IoU has a vote.")] = 0.8
+    SCORING_METHOD: Annotated[
+        Literal["ID", "AVG", "IOU_AVG", "GENERALIZED_AVG", "QUASI_SUM", "TEMP_AVG"],
+        about("How the voters' scores combine; `ID` keeps the detection's own."),
+    ] = "ID"
+    SCORING_METHOD_BETA: Annotated[Positive, about("The exponent or temperature of the last three.")] = 1.0
 
 
 class Train(Section, frozen=True):
     DATASETS: Annotated[tuple[str, ...], about("Folders, json files or catalogue names, trained on as one.")] = ()
-    WEIGHTS: Annotated[str, about("ImageNet weights: a path, a URL or `hf://OWNER/MODEL`. Empty for none.")] = ""
+    WEIGHTS: Annotated[str, about("A body or a whole detector: a path, a URL, `hf://` or `torchvision://`.")] = ""
     FREEZE_AT: Annotated[int, Meta(ge=0, le=5), about("Keep the stem (1) and stages up to this one fixed.")] = 2
     FREEZE_CONV_BODY: Annotated[bool, about("Keep the whole body and pyramid fixed.")] = False
     SNAPSHOT_ITERS: Annotated[Count, about("Save the state to resume from every this many over `NUM_GPUS`.")] = 80000
+    SNAPSHOT_MINUTES: Annotated[Positive, about("And whenever this long has passed without a save.")] = 5.0
 
     IMS_PER_BATCH: Annotated[Count, about("Images a group. Losses are normalised within a group.")] = 2
     SCALES: Annotated[tuple[Pixels, ...], Meta(min_length=1), about("Shorter sides; each image draws one.")] = (600,)
@@ -132,11 +72,14 @@ class Train(Section, frozen=True):
     BG_THRESH_LO: Annotated[Fraction, about("...if it has at least this.")] = 0.0
     BBOX_THRESH: Annotated[Overlap, about("An RoI with at least this IoU learns its object's box.")] = 0.5
 
+    PROPOSAL_FILES: Annotated[tuple[str, ...], about("Fast R-CNN's proposals, a file for each of `DATASETS`.")] = ()
+    CROWD_FILTER_THRESH: Annotated[Fraction, about("Drop stored proposals this much inside a crowd; 0 keeps them.")] = (
+        0.7
+    )
+
     AUTO_RESUME: bool = True
     COPY_WEIGHTS: bool = False
-    CROWD_FILTER_THRESH: float = 0.7
     GENERATE_PROPOSALS_ON_GPU: bool = False
-    PROPOSAL_FILES: tuple[str, ...] = ()
 
 
 class Test(Section, frozen=True):
@@ -157,23 +100,26 @@ class Test(Section, frozen=True):
     NMS: Annotated[Overlap, about("IoU at which a detection suppresses another of its class.")] = 0.3
     DETECTIONS_PER_IM: Annotated[Count, about("Detections kept, and scored, an image.")] = 100
 
+    SOFT_NMS: SoftNms = SoftNms()
+    BBOX_VOTE: BoxVote = BoxVote()
+
+    PROPOSAL_FILES: Annotated[tuple[str, ...], about("Fast R-CNN's proposals, a file for each of `DATASETS`.")] = ()
+    PROPOSAL_LIMIT: Annotated[int, about("Stored proposals used an image; 0 for all.")] = 2000
+
     BBOX_AUG: unread.BoxAugmentation = unread.BoxAugmentation()
-    BBOX_VOTE: unread.BoxVote = unread.BoxVote()
     KPS_AUG: unread.KeypointAugmentation = unread.KeypointAugmentation()
     MASK_AUG: unread.MaskAugmentation = unread.MaskAugmentation()
-    SOFT_NMS: unread.SoftNms = unread.SoftNms()
     CLASS_SPECIFIC_AR: bool = False
     COMPETITION_MODE: bool = True
     FORCE_JSON_DATASET_EVAL: bool = False
     GENERATE_PROPOSALS_ON_GPU: bool = False
     PRECOMPUTED_PROPOSALS: bool = True
-    PROPOSAL_FILES: tuple[str, ...] = ()
-    PROPOSAL_LIMIT: int = 2000
 
 
 class Solver(Section, frozen=True):
     MAX_ITER: Annotated[Count, about("Iterations to train for.")] = 40000
     EPOCHS: Annotated[NonNegative, about("If not 0, sets `MAX_ITER` to see each image this many times.")] = 0.0
+    PATIENCE: Annotated[Natural, about("If not 0, stop once this many evaluations bring no better score.")] = 0
     BASE_LR: Annotated[Positive, about("Learning rate after warm-up.")] = 0.001
     LR_POLICY: Annotated[
         Literal["step", "steps_with_decay", "steps_with_lrs", "cosine_decay", "exp_decay"], about("How the rate falls.")
@@ -215,7 +161,16 @@ class Config(Section, frozen=True):
         tuple[tuple[tuple[float, float, float]]], about("Subtracted from 0..255 pixels, in that order.")
     ] = (((102.9801, 115.9465, 122.7717),),)
     PIXEL_STDS: Annotated[tuple[Positive, Positive, Positive], about("What they are then divided by.")] = (1, 1, 1)
+    TENSORBOARD: Annotated[bool, about("Also log to TensorBoard, which the `tensorboard` extra installs.")] = False
     BBOX_XFORM_CLIP: Annotated[Positive, about("Cap on a predicted log of width or height.")] = math.log(1000 / 16)
+    DEDUP_BOXES: Annotated[float, about("Stored test proposals that are equal at this scale count as one.")] = 1 / 16
+    EXPECTED_RESULTS: Annotated[
+        tuple[tuple[str, str, str, float | tuple[float, float]], ...],
+        about("Rows of data set, task, metric and value (or mean and deviation) that an evaluation must meet."),
+    ] = ()
+    EXPECTED_RESULTS_ATOL: Annotated[NonNegative, about("A score may be off by this much...")] = 0.005
+    EXPECTED_RESULTS_RTOL: Annotated[NonNegative, about("...plus this share of the value.")] = 0.1
+    EXPECTED_RESULTS_SIGMA_TOL: Annotated[NonNegative, about("Or by this many deviations, where one is given.")] = 4
 
     MODEL: Model = Model()
     RESNETS: ResNets = ResNets()
@@ -223,6 +178,8 @@ class Config(Section, frozen=True):
     FPN: Fpn = Fpn()
     RPN: Rpn = Rpn()
     FAST_RCNN: FastRcnn = FastRcnn()
+    MRCNN: MaskHead = MaskHead()
+    RETINANET: RetinaNet = RetinaNet()
     TRAIN: Train = Train()
     TEST: Test = Test()
     SOLVER: Solver = Solver()
@@ -230,17 +187,10 @@ class Config(Section, frozen=True):
 
     CLUSTER: unread.Cluster = unread.Cluster()
     KRCNN: unread.KeypointHead = unread.KeypointHead()
-    MRCNN: unread.MaskHead = unread.MaskHead()
-    RETINANET: unread.RetinaNet = unread.RetinaNet()
     RFCN: unread.Rfcn = unread.Rfcn()
-    DEDUP_BOXES: float = 1 / 16
     DOWNLOAD_CACHE: str = "/tmp/detectron-download-cache"
     EPS: float = 1e-14
-    EXPECTED_RESULTS: tuple[tuple[str, str, str, float | tuple[float, float]], ...] = ()
-    EXPECTED_RESULTS_ATOL: float = 0.005
     EXPECTED_RESULTS_EMAIL: str = ""
-    EXPECTED_RESULTS_RTOL: float = 0.1
-    EXPECTED_RESULTS_SIGMA_TOL: float = 4
     MATLAB: str = "matlab"
     MEMONGER: bool = True
     MEMONGER_SHARE_ACTIVATIONS: bool = False
@@ -257,6 +207,11 @@ class Config(Section, frozen=True):
     def batch_size(self) -> int:
         """Images an iteration."""
         return self.NUM_GPUS * self.TRAIN.IMS_PER_BATCH
+
+    @property
+    def stored_proposals(self) -> bool:
+        """Fast R-CNN: the model has no anchors, and its RoIs come from a file."""
+        return not (self.RPN.RPN_ON or self.RETINANET.RETINANET_ON)
 
     @property
     def pad_multiple(self) -> int:

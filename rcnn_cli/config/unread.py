@@ -36,42 +36,6 @@ class Rfcn(Section, frozen=True):
     PS_GRID_SIZE: int = 3
 
 
-class RetinaNet(Section, frozen=True):
-    RETINANET_ON: bool = False
-    ANCHOR_SCALE: float = 4
-    ASPECT_RATIOS: tuple[float, ...] = (0.5, 1.0, 2.0)
-    BBOX_REG_BETA: float = 0.11
-    BBOX_REG_WEIGHT: float = 1.0
-    CLASS_SPECIFIC_BBOX: bool = False
-    INFERENCE_TH: float = 0.05
-    LOSS_ALPHA: float = 0.25
-    LOSS_GAMMA: float = 2.0
-    NEGATIVE_OVERLAP: float = 0.4
-    NUM_CONVS: int = 4
-    POSITIVE_OVERLAP: float = 0.5
-    PRE_NMS_TOP_N: int = 1000
-    PRIOR_PROB: float = 0.01
-    SCALES_PER_OCTAVE: int = 3
-    SHARE_CLS_BBOX_TOWER: bool = False
-    SOFTMAX: bool = False
-
-
-class MaskHead(Section, frozen=True):
-    CLS_SPECIFIC_MASK: bool = True
-    CONV_INIT: str = "GaussianFill"
-    DILATION: int = 2
-    DIM_REDUCED: int = 256
-    RESOLUTION: int = 14
-    ROI_MASK_HEAD: str = ""
-    ROI_XFORM_METHOD: str = "RoIAlign"
-    ROI_XFORM_RESOLUTION: int = 7
-    ROI_XFORM_SAMPLING_RATIO: int = 0
-    THRESH_BINARIZE: float = 0.5
-    UPSAMPLE_RATIO: int = 1
-    USE_FC_OUTPUT: bool = False
-    WEIGHT_LOSS_MASK: float = 1.0
-
-
 class KeypointHead(Section, frozen=True):
     CONV_HEAD_DIM: int = 256
     CONV_HEAD_KERNEL: int = 3
@@ -95,19 +59,6 @@ class KeypointHead(Section, frozen=True):
     UP_SCALE: int = -1
     USE_DECONV: bool = False
     USE_DECONV_OUTPUT: bool = False
-
-
-class SoftNms(Section, frozen=True):
-    ENABLED: bool = False
-    METHOD: str = "linear"
-    SIGMA: float = 0.5
-
-
-class BoxVote(Section, frozen=True):
-    ENABLED: bool = False
-    SCORING_METHOD: str = "ID"
-    SCORING_METHOD_BETA: float = 1.0
-    VOTE_TH: float = 0.8
 
 
 class _Augmentation(Section, frozen=True):

@@ -1,4 +1,4 @@
-"""Turning a path, a URL or an `hf://` name into a local file."""
+"""Turning a path, a URL, or an `hf://` or `torchvision://` name into a local file."""
 
 import hashlib
 import http.client
@@ -14,15 +14,33 @@ from rcnn_cli.messages import InputError
 
 def fetch(source: str) -> Path:
     """The file that `source` names, downloaded into a cache the first time if it is not local."""
-    download = {"hf": _from_hub, "http": _from_url, "https": _from_url}.get(source.partition("://")[0])
+    scheme, _, name = source.partition("://")
+    if scheme == "torchvision":
+        return fetch(_torchvision_url(name))
+    download = {"hf": _from_hub, "http": _from_url, "https": _from_url}.get(scheme) if name else None
     if download is None:
         return Path(source).expanduser()
     try:
         return download(source)
     except (OSError, ValueError, http.client.HTTPException) as error:
         reason = str(error).strip().partition("\n")[0]
+        page = f" (https://huggingface.co/{name})" if scheme == "hf" else ""
         raise InputError(
-            f"Cannot download {source}: {reason}\nFetch the file some other way and give its path in place of this."
+            f"Cannot download {source}{page}: {reason}\nFetch the file some other way and give its path in place of this."
+        ) from error
+
+
+def _torchvision_url(name: str) -> str:
+    """`resnet50`, or with another version than the first, `resnet50.IMAGENET1K_V2`."""
+    from torchvision.models import get_model_weights
+
+    model, _, version = name.partition(".")
+    try:
+        versions = get_model_weights(model)
+        return str((versions[version] if version else next(iter(versions))).url)
+    except (ValueError, KeyError) as error:
+        raise InputError(
+            f"torchvision has no weights called {name}. Try resnet50 or fasterrcnn_resnet50_fpn."
         ) from error
 
 

@@ -19,6 +19,10 @@ def whole(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno:  # a failed write does not say of what
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -29,7 +33,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, content: object) -> None:
-    write_bytes(path, json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n")
+    write_bytes(path, json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
 
 
 def cache_folder() -> Path:

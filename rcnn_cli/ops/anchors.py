@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rcnn_cli.config.conventions import Conventions
+from rcnn_cli.config.conventions import Conventions, RetinaConventions
+from rcnn_cli.config.network import RetinaNet
 from rcnn_cli.config.schema import Config
 
 _ROW = 1 << 14  # more cells than any row of a feature map has
@@ -21,19 +22,35 @@ class AnchorLevel(NamedTuple):
     stride: int
     sizes: tuple[float, ...]
     ratios: tuple[float, ...]
+    by_size: bool  # within a cell the ratio varies fastest; otherwise the size does
+
+    @property
+    def suffix(self) -> str:
+        """What Detectron appends to the names of this level's blobs."""
+        return "" if self.number is None else f"_fpn{self.number}"
 
     def cells(self, pixels: int) -> int:
         return -(-pixels // self.stride)
 
 
 def anchor_levels(config: Config) -> list[AnchorLevel]:
-    fpn = config.FPN
+    fpn, by_size = config.FPN, config.conventions.anchors_by_size
+    numbers = range(fpn.RPN_MIN_LEVEL, fpn.RPN_MAX_LEVEL + 1)
+    if config.RETINANET.RETINANET_ON:
+        return [_retina_level(number, config.RETINANET, config.conventions.retina) for number in numbers]
     if not (fpn.FPN_ON and fpn.MULTILEVEL_RPN):
-        return [AnchorLevel(None, config.RPN.STRIDE, config.RPN.SIZES, config.RPN.ASPECT_RATIOS)]
+        return [AnchorLevel(None, config.RPN.STRIDE, config.RPN.SIZES, config.RPN.ASPECT_RATIOS, by_size)]
     return [
-        AnchorLevel(number, 2**number, (fpn.RPN_ANCHOR_START_SIZE * 2**step,), fpn.RPN_ASPECT_RATIOS)
-        for step, number in enumerate(range(fpn.RPN_MIN_LEVEL, fpn.RPN_MAX_LEVEL + 1))
+        AnchorLevel(number, 2**number, (fpn.RPN_ANCHOR_START_SIZE * 2**step,), fpn.RPN_ASPECT_RATIOS, by_size)
+        for step, number in enumerate(numbers)
     ]
+
+
+def _retina_level(number: int, retina: RetinaNet, conventions: RetinaConventions) -> AnchorLevel:
+    steps = retina.SCALES_PER_OCTAVE
+    sizes = [retina.ANCHOR_SCALE * 2**number * 2 ** (step / steps) for step in range(steps)]
+    whole = tuple(math.floor(size) if conventions.whole_sizes else size for size in sizes)
+    return AnchorLevel(number, 2**number, whole, retina.ASPECT_RATIOS, conventions.anchors_by_size)
 
 
 def field_side(config: Config) -> int:
@@ -43,7 +60,7 @@ def field_side(config: Config) -> int:
 
 def cell_anchors(level: AnchorLevel, conventions: Conventions) -> Tensor:
     """The anchors of the top-left cell, [slots, 4]."""
-    if conventions.anchors_by_size:
+    if level.by_size:
         shapes = [(size, ratio) for size in level.sizes for ratio in level.ratios]
     else:
         shapes = [(size, ratio) for ratio in level.ratios for size in level.sizes]
@@ -95,6 +112,7 @@ class AnchorGrid(nn.Module):
         super().__init__()
         self.levels, self.stride_from_map = anchor_levels(config), config.conventions.stride_from_map
         cells = torch.stack([cell_anchors(level, config.conventions) for level in self.levels])
+        self.slots = cells.shape[1]
         self.register_buffer("cells", cells, persistent=False)
 
     def forward(self, height: int, width: int) -> Anchors:
@@ -103,10 +121,15 @@ class AnchorGrid(nn.Module):
         maps = tuple((level.cells(height), level.cells(width)) for level in self.levels)
         cell_ids = torch.arange(levels * slots, device=device).view(levels, slots)
         boxes, ids = [], []
-        for index, (level, (rows, columns)) in enumerate(zip(self.levels, maps)):
+        for index, ((rows, columns), (step_x, step_y)) in enumerate(zip(maps, self.steps(height, width))):
             y, x = torch.arange(rows, device=device)[:, None], torch.arange(columns, device=device)
-            step_y, step_x = (height // rows, width // columns) if self.stride_from_map else (level.stride,) * 2
             shifts = torch.stack(torch.broadcast_tensors(x * step_x, y * step_y) * 2, -1)  # [rows, columns, 4]
             boxes.append((shifts[:, :, None] + self.cells[index]).view(-1, 4))
             ids.append(((y * _ROW + x)[:, :, None] * (levels * slots) + cell_ids[index]).view(-1))
         return Anchors(torch.cat(boxes), torch.cat(ids), maps, slots)
+
+    def steps(self, height: int, width: int) -> list[tuple[int, int]]:
+        """How far apart each level's anchors lie, in x and in y."""
+        if self.stride_from_map:
+            return [(width // level.cells(width), height // level.cells(height)) for level in self.levels]
+        return [(level.stride, level.stride) for level in self.levels]

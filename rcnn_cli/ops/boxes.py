@@ -53,11 +53,6 @@ def rescale(boxes: Tensor, scale: Tensor, offset: int) -> Tensor:
     return torch.cat([boxes[..., :2] * scale, (boxes[..., 2:] - offset) * scale + offset], -1)
 
 
-def mirror(boxes: Tensor, width: float) -> Tensor:
-    x1, y1, x2, y2 = boxes.unbind(-1)
-    return torch.stack([width - x2, y1, width - x1, y2], -1)
-
-
 def native_corners(boxes: Tensor, offset: int) -> Tensor:
     """The corners as the conventions write them, which for Detectron is inclusive."""
     return torch.cat([boxes[..., :2], boxes[..., 2:] - offset], -1)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rcnn_cli.config.conventions import Conventions
-from rcnn_cli.config.schema import Fpn
+from rcnn_cli.config.network import Fpn
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.pyramid import Pyramid
 
@@ -67,4 +67,4 @@ def _adaptive(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int) -> T
         return pooled
 
     pooled = torch.stack([pool(level, features) for level, features in enumerate(pyramid.maps())]).sum(0)
-    return pooled.permute(0, 2, 3, 1).unflatten(0, levels.shape).to(pyramid.table.dtype)
+    return pooled.permute(0, 2, 3, 1).view(*levels.shape, bins, bins, -1).to(pyramid.table.dtype)

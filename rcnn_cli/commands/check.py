@@ -1,0 +1,65 @@
+"""`rcnn check`."""
+
+from typing import Any
+
+from rcnn_cli.commands import options as o
+from rcnn_cli.commands.output import print_json, print_table, results_folder, say
+from rcnn_cli.messages import InputError
+
+
+def check(
+    overrides: o.Overrides = None,
+    cfg: o.Cfg = "finetune",
+    data: o.Data = None,
+    val: o.Val = None,
+    images: o.Images = None,
+    exif: o.Exif = None,
+    output: o.Output = None,
+    as_json: o.Json = False,
+) -> None:
+    """Run the data checks of train alone, and summarise the data.
+
+    It also draws some images with their boxes. The counts for training are of what would be trained on.
+
+    \b
+    Example:
+      rcnn check --data my_data
+    """
+    from rcnn_cli.data.findings import Finding, Findings
+    from rcnn_cli.data.sources import data_settings
+    from rcnn_cli.data.splits import read_data
+    from rcnn_cli.explain.data_summary import contact_sheet, describe_data
+    from rcnn_cli.explain.drawing import save_picture
+
+    config, findings = o.request_of(cfg, overrides, data_settings(data, val, images, exif)).build(), Findings()
+    summary: dict[str, Any] = {"train": None, "val": None, "pictures": []}
+    with results_folder(output, config.OUTPUT_DIR, "check") as folder:
+        try:
+            splits = read_data(config, findings)._asdict()
+        except InputError as error:
+            splits = {}
+            findings.found.append(Finding("error", str(error)))
+        for name, dataset in splits.items():
+            summary[name] = describe_data(dataset, config)
+            if sheet := contact_sheet(dataset):
+                summary["pictures"].append(str(save_picture(folder / f"{name}.png", sheet)))
+    if as_json:
+        print_json(summary | {"findings": [finding._asdict() for finding in findings.found]})
+    elif splits:
+        _print(summary)
+    findings.report()
+
+
+def _print(summary: dict[str, Any]) -> None:
+    train, val = summary["train"], summary["val"]
+    print_table(
+        ["", "train", "val"], [[name, f"{train[name]:,}", f"{val[name]:,}"] for name in ("images", "boxes", "crowd")]
+    )
+    for heading, counts in (("boxes by class", "boxes_by_class"), ("by size after resizing", "boxes_by_size")):
+        rows = [
+            [name, f"{count:,}", f"{count / max(1, train['boxes']):.0%}", f"{val[counts][name]:,}"]
+            for name, count in train[counts].items()
+        ]
+        print_table([heading, "train", "share", "val"], rows)
+    if summary["pictures"]:
+        say(f"See that the boxes sit on their objects: {', '.join(summary['pictures'])}")

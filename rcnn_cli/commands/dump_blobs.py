@@ -1,0 +1,80 @@
+"""`rcnn dump-blobs`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from rcnn_cli.commands import options as o
+from rcnn_cli.commands.output import print_json, print_table, results_folder, say
+from rcnn_cli.messages import InputError
+
+
+def dump_blobs(
+    overrides: o.Overrides = None,
+    cfg: Annotated[
+        str | None, Option("--cfg", metavar="X", help="A YAML file, or the name of a shipped config.")
+    ] = None,
+    data: o.Data = None,
+    val: o.Val = None,
+    images: o.Images = None,
+    exif: o.Exif = None,
+    image: Annotated[
+        list[str] | None, Option("--image", metavar="ID_OR_NAME", help="An image to take, unflipped. May be repeated.")
+    ] = None,
+    iteration: Annotated[
+        int | None, Option(min=0, metavar="N", help="Take this step's own minibatch, counting from 0.")
+    ] = None,
+    weights: Annotated[
+        str | None, Option(metavar="MODEL", help="Add this model's proposals and the heads' targets.")
+    ] = None,
+    output: o.Output = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a training minibatch under Detectron's blob names, with pictures.
+
+    The config is that of --weights if there are any, and otherwise finetune.
+
+    \b
+    Examples:
+      rcnn dump-blobs --data my_data --image 17 --image cat.jpg
+      rcnn dump-blobs --weights runs/mine --iteration 120
+    """
+    import numpy as np
+
+    from rcnn_cli.data.sources import data_settings
+    from rcnn_cli.explain.drawing import save_picture
+    from rcnn_cli.explain.minibatch import Minibatch
+    from rcnn_cli.explain.picking import pick
+    from rcnn_cli.files.writing import whole
+
+    if image and iteration is not None:
+        raise InputError("Give --image or --iteration, not both.")
+    request = o.request_of(cfg or (None if weights else "finetune"), overrides, data_settings(data, val, images, exif))
+    with results_folder(output, request.build().OUTPUT_DIR, "blobs") as folder:
+        config, model = request.build(), None
+        if weights:
+            from rcnn_cli.engine.prediction import loaded_model, model_weights
+
+            model = loaded_model(model_weights(weights, request), request)
+            config = model.config
+        dataset, plan, config = pick(config, request, image or [], iteration)
+        minibatch = Minibatch(dataset, plan, config, iteration is None, model)
+        with whole(folder / "blobs.npz") as partial, partial.open("wb") as file:
+            np.savez_compressed(file, allow_pickle=False, **minibatch.blobs)
+        pictures = [str(save_picture(folder / f"{name}.png", picture)) for name, picture in minibatch.pictures()]
+    blobs = {name: {"shape": list(blob.shape), "dtype": str(blob.dtype)} for name, blob in minibatch.blobs.items()}
+    members = [{"file_name": dataset.images.names[slot.image], "flipped": slot.flipped} for slot in plan.slots]
+    if as_json:
+        return print_json({"file": str(folder / "blobs.npz"), "blobs": blobs, "images": members, "pictures": pictures})
+    ranges = [
+        f"{blob.min():.4g} to {blob.max():.4g}" if blob.size and blob.dtype.kind != "U" else ""
+        for blob in minibatch.blobs.values()
+    ]
+    print_table(
+        ["blob", "shape", "type", "values"],
+        [[name, *about.values(), span] for (name, about), span in zip(blobs.items(), ranges)],
+        left=4,
+    )
+    for place, member in enumerate(members):
+        say(f"image_{place}: {member['file_name']}{', flipped' * bool(member['flipped'])}")
+    return say(f"blobs.npz and the pictures: {folder}")

@@ -1,0 +1,80 @@
+"""`rcnn eval`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rcnn_cli.commands import options as o
+from rcnn_cli.commands.output import print_json, print_scores, results_folder, say
+from rcnn_cli.messages import InputError, RunError
+
+
+def evaluate(
+    words: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[MODEL] [KEY VALUE]...", help="A run's folder or any weights, then overrides.", show_default=False
+        ),
+    ] = None,
+    detections: Annotated[
+        Path | None, Option(metavar="FILE", help="Score this COCO results file in place of a model.")
+    ] = None,
+    official: Annotated[
+        bool, Option("--official", help="Take AP and AR from pycocotools: the same, and slower.")
+    ] = False,
+    cfg: o.ModelCfg = None,
+    data: o.Data = None,
+    val: o.Val = None,
+    images: o.Images = None,
+    exif: o.Exif = None,
+    output: o.Output = None,
+    device: o.Device = "auto",
+    precision: o.Precision = o.Precisions.AUTO,
+    plain: o.Plain = False,
+    as_json: o.Json = False,
+) -> None:
+    """Score a model, or a file of detections, on annotated data.
+
+    A folder given to --data means its validation split. With no --data, a run is scored on its own validation data.
+
+    \b
+    Examples:
+      rcnn eval runs/mine
+      rcnn eval runs/mine --data my_data/test.json TEST.SCALE 1000
+      rcnn eval --detections results.json --data my_data/val.json
+    """
+    from rcnn_cli.data.sources import data_settings
+
+    models, overrides = o.split_overrides(words)
+    if len(models) > (0 if detections else 1):
+        raise InputError(
+            f"{models[-1]} is one argument too many: give one model or --detections, then KEY VALUE pairs."
+        )
+    request = o.request_of(cfg, overrides, data_settings(None, None, images, exif))
+    with results_folder(output, request.build().OUTPUT_DIR, "eval") as folder:
+        if (folder / "run.json").exists():
+            raise InputError(
+                f"{folder} is a run's folder, whose scores and report would be overwritten. Give another with -o."
+            )
+        if detections:
+            from rcnn_cli.explain.results_file import score_file
+
+            figures, unmet = score_file(detections, request, val or data, official, folder), list[str]()
+        else:
+            from rcnn_cli.engine.runtime import Hardware
+            from rcnn_cli.engine.testing import score_model
+
+            hardware = Hardware(device, precision.value, plain)
+            figures, unmet = score_model(
+                models[0] if models else None, request, val or data, hardware, official, folder
+            )
+    if as_json:
+        print_json(figures)
+    else:
+        for name, each in figures.get("datasets", {"": figures}).items():
+            say(f"{name}\n" if name else "")
+            print_scores(each)
+        say(f"Results and report.html: {folder}")
+    if unmet:
+        raise RunError("\n".join(unmet))

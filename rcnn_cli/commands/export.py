@@ -1,0 +1,71 @@
+"""`rcnn export`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rcnn_cli.commands import options as o
+from rcnn_cli.commands.output import print_json, results_folder, say
+from rcnn_cli.messages import InputError, first_few
+
+
+class Format(StrEnum):
+    ONNX = "onnx"
+    TORCHVISION = "torchvision"
+
+
+def export(
+    words: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="MODEL [KEY VALUE]...", help="A run's folder or any weights, then overrides.", show_default=False
+        ),
+    ] = None,
+    kind: Annotated[
+        Format, Option("--format", help="An ONNX model, or a state dict for torchvision's classes.")
+    ] = Format.ONNX,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="FILE", help="[default: model.onnx or model.pth, in a new folder]"),
+    ] = None,
+    cfg: o.ModelCfg = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a model for ONNX Runtime or for torchvision.
+
+    An ONNX model goes from a picture to its final detections, and is checked against our own before it is kept.
+
+    \b
+    Example:
+      rcnn export runs/mine --format onnx -o mine.onnx
+    """
+    from rcnn_cli.engine.prediction import classes_found_by, loaded_model, model_weights
+
+    models, overrides = o.split_overrides(words)
+    if len(models) > 1:
+        raise InputError(f"{models[1]} is one argument too many: give one model, then KEY VALUE pairs.")
+    request, name = o.request_of(cfg, overrides), "model.onnx" if kind is Format.ONNX else "model.pth"
+    output = output / name if output and output.is_dir() else output
+    with results_folder(output and output.parent, request.build().OUTPUT_DIR, "export") as folder:
+        path, weights = (
+            folder / (output.name if output else name),
+            model_weights(models[0] if models else None, request),
+        )
+        if path.suffix == ".safetensors" or path.resolve() == Path(weights.source).resolve():
+            raise InputError(
+                f"{path} is no name for an export, which could overwrite weights. Try {path.with_name(name)}."
+            )
+        model = loaded_model(weights, request)
+        if kind is Format.ONNX:
+            from rcnn_cli.engine.onnx_export import export_onnx as write
+        else:
+            from rcnn_cli.weights.to_torchvision import export_torchvision as write
+        summary = write(model, classes_found_by(model, weights), path)
+    if as_json:
+        return print_json(summary)
+    say(
+        f"Wrote {path}. Its labels are {first_few([f'{label} {name}' for label, name in summary['labels'].items()], 8)}."
+    )
+    return say("\n".join([*summary["notes"], "To use it:", "", summary["python"]]))

@@ -1,0 +1,72 @@
+"""The options that mean the same in every command, and the request that they add up to."""
+
+import re
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from rcnn_cli.config.building import Request
+    from rcnn_cli.config.keys import Settings
+
+_KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.[A-Z0-9_]+)*")
+
+
+class ExifReading(StrEnum):
+    DISPLAYED = "displayed"
+    STORED = "stored"
+    STRETCHED = "stretched"
+
+
+class Precisions(StrEnum):
+    AUTO = "auto"
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config keys to override.", show_default=False)
+]
+Cfg = Annotated[str, Option("--cfg", metavar="X", help="A YAML file, or the name of a shipped config.")]
+ModelCfg = Annotated[str | None, Option("--cfg", metavar="X", help="A config. Most weights need none.")]
+Data = Annotated[Path | None, Option("--data", help="A data set's folder, or a COCO json.")]
+Val = Annotated[Path | None, Option("--val", metavar="JSON", help="The validation file, if --data does not show it.")]
+Images = Annotated[
+    Path | None, Option("--images", metavar="DIR", help="The image folder, if it is not beside the json.")
+]
+Exif = Annotated[ExifReading | None, Option("--exif", help="How the boxes were drawn on rotated photographs.")]
+Output = Annotated[Path | None, Option("-o", "--output", help="The folder for results.  [default: a new one in runs/]")]
+Device = Annotated[
+    str, Option("--device", metavar="auto|cpu|cuda|cuda:N|mps", help="auto takes a GPU if there is one.")
+]
+Precision = Annotated[Precisions, Option("--precision", help="auto is bf16 or fp16 on a GPU, and fp32 on a CPU.")]
+Plain = Annotated[bool, Option("--plain", help="Use plain PyTorch: no custom kernels, no graphs.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def request_of(cfg: str | None, overrides: Sequence[str] | None, options: "Settings | None" = None) -> "Request":
+    from rcnn_cli.config.building import Request
+    from rcnn_cli.config.reading import read_layers, read_overrides
+
+    return Request(
+        tuple(read_layers(cfg)) if cfg is not None else (), (options or {}) | read_overrides(overrides or ())
+    )
+
+
+def split_overrides(words: Sequence[str] | None) -> tuple[list[str], list[str]]:
+    """The models and paths that come first, and the overrides that follow them."""
+    from rcnn_cli.config.keys import KEYS
+
+    words = list(words or ())
+    for place, word in enumerate(words):
+        name = word.partition("=")[0]
+        is_key = name in KEYS or (
+            (_KEY.fullmatch(name) or name.upper() in KEYS or name.startswith("-")) and not Path(word).exists()
+        )
+        if is_key and (name in KEYS or "=" in word or place + 1 < len(words) or name.startswith("-")):
+            return words[:place], words[place:]
+    return words, []

@@ -1,0 +1,89 @@
+"""Where a command's results go: a folder, and standard output."""
+
+import json
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rcnn_cli.messages import InputError, percent, printable
+
+
+@contextmanager
+def results_folder(given: Path | None, output_dir: str, command: str) -> Iterator[Path]:
+    """A folder that is known to be writable. One that was made here and gets nothing is taken away again."""
+    folder = (
+        given.expanduser()
+        if given
+        else _unused(Path(output_dir).expanduser(), f"{command}-{time.strftime('%Y%m%d-%H%M%S')}")
+    )
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}. Give another with -o.") from error
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            if made and [path.name for path in folder.iterdir()] == [".lock"]:
+                (folder / ".lock").unlink()
+            for path in made:
+                path.rmdir()
+
+
+def _unused(parent: Path, name: str) -> Path:
+    return next(
+        path for number in count(1) if not (path := parent / (name if number == 1 else f"{name}-{number}")).exists()
+    )
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2, allow_nan=False))
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """The first `left` columns are set to the left, and the rest to the right."""
+    from rich.cells import cell_len
+
+    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in (headings, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+    for row in cells:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths)]
+        print(
+            "  ".join(
+                cell + gap if place < left else gap + cell for place, (cell, gap) in enumerate(zip(row, gaps))
+            ).rstrip()
+        )
+    print()
+
+
+def print_scores(figures: dict[str, Any]) -> None:
+    for task in [task for task in ("bbox", "segm", "proposals") if task in figures]:
+        these = figures[task]
+        overall = {name: percent(value) for name, value in these.items() if name.startswith(("AP", "AR"))}
+        print_table([task, *overall], [["all", *overall.values()]])
+        if "per_class" not in these:
+            continue
+        columns = ("AP", "AP50", "precision", "recall")
+        rows = [
+            [name, row["objects"], *(percent(row[column]) for column in columns)]
+            for name, row in these["per_class"].items()
+        ]
+        print_table(["class", "objects", *columns], rows)
+        if these["threshold"] is not None:
+            say(f"Precision and recall are at the suggested score threshold of {these['threshold']:.2f}.")
+            losses = sorted(these["lost"].items(), key=lambda item: -item[1]["AP50"])
+            say(
+                "AP50 lost: "
+                + ", ".join(f"{kind.replace('_', ' ')} {percent(lost['AP50'])}" for kind, lost in losses)
+                + ".\n"
+            )

@@ -1,0 +1,56 @@
+"""`rcnn predict`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rcnn_cli.commands import options as o
+from rcnn_cli.commands.output import print_json, print_table, results_folder, say
+from rcnn_cli.messages import InputError, counted
+
+
+def predict(
+    words: Annotated[
+        list[str],
+        Argument(
+            metavar="MODEL PATH... [KEY VALUE]...",
+            help="A run's folder or any weights; images or folders; overrides.",
+            show_default=False,
+        ),
+    ],
+    threshold: Annotated[float, Option(min=0, max=1, help="Leave out detections that score under this.")] = 0.5,
+    pictures: Annotated[bool, Option(help="Draw the detections on a copy of each image.")] = True,
+    cfg: o.ModelCfg = None,
+    output: o.Output = None,
+    device: o.Device = "auto",
+    precision: o.Precision = o.Precisions.AUTO,
+    plain: o.Plain = False,
+    as_json: o.Json = False,
+) -> None:
+    """Detect objects in images, and write detections.json and pictures.
+
+    Folders are searched with their subfolders. A damaged image is named, and the rest go on.
+
+    \b
+    Example:
+      rcnn predict runs/mine photos/ one_more.jpg --threshold 0.3 -o found
+    """
+    from rcnn_cli.engine.prediction import Predictor
+    from rcnn_cli.engine.prediction_files import find_images, predict_files
+    from rcnn_cli.engine.runtime import Hardware
+
+    sources, overrides = o.split_overrides(words)
+    if len(sources) < 2:
+        raise InputError("Give a model, and then at least one image or folder.")
+    request = o.request_of(cfg, overrides)
+    with results_folder(output, request.build().OUTPUT_DIR, "predict") as folder:
+        paths = find_images(sources[1:], folder)
+        predictor = Predictor(sources[0], request, Hardware(device, precision.value, plain), threshold)
+        summary = predict_files(predictor, paths, threshold, folder, pictures)
+    if as_json:
+        return print_json(summary)
+    if summary["by_class"]:
+        print_table(["class", "detections"], summary["by_class"].items())
+    return say(
+        f"{counted(summary['detections'], 'detection')} scoring {threshold:g} or more in {counted(summary['images'], 'image')}: {folder}"
+    )

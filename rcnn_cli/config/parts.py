@@ -1,0 +1,61 @@
+"""Detectron chooses the parts of a network by naming Python functions. This is what those names mean."""
+
+import re
+from typing import NamedTuple
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.messages import InputError
+
+_BODY = re.compile(r"(?:FPN\.add_(fpn)_(?=.*conv5)|ResNet\.add_)ResNet(18|34|50|101|152)_conv([45])_body")
+
+
+class Body(NamedTuple):
+    depth: int
+    last_stage: int
+    has_pyramid: bool
+    stride: int  # of the last stage
+
+
+class Head(NamedTuple):
+    is_res5: bool = False
+    convs: int | None = 0  # None: as many as the config says
+    group_norm: bool = False
+
+
+BOX_HEADS = {
+    "fast_rcnn_heads.add_roi_2mlp_head": Head(),
+    "head_builder.add_roi_2mlp_head": Head(),
+    "fast_rcnn_heads.add_roi_Xconv1fc_head": Head(convs=None),
+    "fast_rcnn_heads.add_roi_Xconv1fc_gn_head": Head(convs=None, group_norm=True),
+    "ResNet.add_ResNet_roi_conv5_head": Head(is_res5=True),
+}
+MASK_HEADS = {
+    "mask_rcnn_heads.mask_rcnn_fcn_head_v1up4convs": Head(convs=4),
+    "mask_rcnn_heads.mask_rcnn_fcn_head_v1up4convs_gn": Head(convs=4, group_norm=True),
+    "mask_rcnn_heads.mask_rcnn_fcn_head_v1up": Head(convs=2),
+    "mask_rcnn_heads.mask_rcnn_fcn_head_v0upshare": Head(is_res5=True),
+}
+
+
+def body_of(config: Config) -> Body:
+    named = _BODY.fullmatch(config.MODEL.CONV_BODY)
+    if named is None:
+        raise InputError(
+            f"MODEL.CONV_BODY {config.MODEL.CONV_BODY!r} is not supported. Use FPN.add_fpn_ResNet50_conv5_body, "
+            "ResNet.add_ResNet50_conv4_body or ResNet.add_ResNet50_conv5_body, with a depth of 18, 34, 50, 101 or 152."
+        )
+    last_stage = int(named[3])
+    stride = 32 if last_stage == 5 and config.RESNETS.RES5_DILATION == 1 else 16
+    return Body(int(named[2]), last_stage, named[1] is not None, stride)
+
+
+def has_box_head(config: Config) -> bool:
+    return not (config.RETINANET.RETINANET_ON or config.MODEL.RPN_ONLY)
+
+
+def pyramid_levels(config: Config) -> range:
+    """The levels that the model reads, 2 for P2."""
+    fpn = config.FPN
+    ends = [fpn.ROI_MIN_LEVEL, fpn.ROI_MAX_LEVEL] if has_box_head(config) else []
+    ends += [] if config.stored_proposals else [fpn.RPN_MIN_LEVEL, fpn.RPN_MAX_LEVEL]
+    return range(min(ends), max(ends) + 1)

@@ -1,0 +1,112 @@
+"""Refusing boxes in the wrong format, and leaving out those that a model cannot learn from."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Array, Dataset
+from rcnn_cli.data.findings import Findings
+
+MAX_BOXES = 20_000  # an image
+
+
+def check_boxes(dataset: Dataset, findings: Findings) -> Dataset:
+    """What holds for training and scoring alike. Scoring changes nothing more, so that it agrees with pycocotools."""
+    name, numeric = dataset.source, np.abs(dataset.objects.boxes_xywh).max(1) < 1e15
+    findings.group(
+        "warning", name, dataset.objects.ids[~numeric], "annotation", "whose `bbox` is not four numbers", "Left out."
+    )
+    dataset = dataset.with_objects(numeric)
+    crammed = dataset.images.names[dataset.object_counts() > MAX_BOXES]
+    findings.group("error", name, crammed, "image", f"with over {MAX_BOXES:,} boxes", "Cut them into tiles.")
+    if len(dataset.objects) and (mistake := _format_mistake(dataset)):
+        findings.add("error", name, f"{mistake} COCO's bbox is [left, top, width, height] in pixels. Convert them.")
+    return dataset
+
+
+def _format_mistake(dataset: Dataset) -> str | None:
+    boxes, areas = dataset.objects.boxes_xywh, dataset.objects.areas
+    frames = dataset.images.frames[dataset.objects.images]
+    first, second = boxes[:, :2], boxes[:, 2:]
+    if (boxes <= 1.5).all() and (second < 1).any():
+        return "every bbox looks normalised, in fractions of the image's size."
+    if not ((second >= first) & ((second <= frames + 1) | (frames == 0))).all():
+        return None
+    overflows = ((first + second > frames + 1) & (frames > 0)).any(1)
+    fits_corners = np.isclose(areas, (second - first).prod(1), rtol=0.02) & ~np.isclose(
+        areas, second.prod(1), rtol=0.02
+    )
+    if overflows.mean() > 0.25 or fits_corners.mean() > 0.5:
+        return "every bbox looks like two corners (xyxy)."
+    return None
+
+
+def for_training(dataset: Dataset, config: Config, findings: Findings, keep_all_images: bool = False) -> Dataset:
+    """Clip the boxes, and keep the objects and images worth learning from. Crowd regions stay, marked as such."""
+    had_objects = dataset.object_counts() > 0
+    dataset = dataset.with_objects(~_unusable(dataset, config, findings))
+    objects, name, names = dataset.objects, dataset.source, dataset.images.names
+    inside = clipped(dataset)
+    crossing = (objects.boxes_xywh[:, 2:] - inside[:, 2:] > 0.5).any(1)
+    findings.group("note", name, objects.ids[crossing], "box", "crossing the border", "Clipped to the picture.")
+    dataset = replace(dataset, objects=replace(objects, boxes_xywh=inside))
+    if keep_all_images:
+        return dataset
+
+    has_targets = dataset.with_objects(~objects.is_crowd).object_counts() > 0
+    findings.group(
+        "warning", name, names[had_objects & ~has_targets], "image", "left with no usable box", "Not trained on."
+    )
+    keep_empty = config.TRAIN.KEEP_EMPTY
+    outcome = (
+        "Kept as examples of background."
+        if keep_empty
+        else "Not trained on; TRAIN.KEEP_EMPTY keeps them as background."
+    )
+    findings.group("note", name, names[~had_objects], "image", "with no annotations", outcome)
+    return dataset.with_images(has_targets | (~had_objects & keep_empty))
+
+
+def clipped(dataset: Dataset) -> Array:
+    boxes, frames = dataset.objects.boxes_xywh, dataset.images.frames[dataset.objects.images]
+    low, high = boxes[:, :2].clip(0, frames), (boxes[:, :2] + boxes[:, 2:]).clip(0, frames)
+    return np.concatenate([low, high - low], 1)
+
+
+def _unusable(dataset: Dataset, config: Config, findings: Findings) -> Array:
+    objects, conventions = dataset.objects, config.conventions
+    sides = clipped(dataset)[:, 2:]
+    reasons = {
+        "with no width or height": (objects.boxes_xywh[:, 2:] < 1e-2).any(1),
+        "outside the picture": (sides < 1e-2).any(1),
+        "a pixel or less across, which Detectron's conventions cannot hold": (sides <= conventions.offset + 1e-9).any(
+            1
+        ),
+        "marked `ignore`": objects.is_ignored,
+        "whose `area` is not above 0": (objects.areas <= 0) & conventions.needs_area,
+        "whose `area` is under TRAIN.GT_MIN_AREA": (objects.areas < config.TRAIN.GT_MIN_AREA)
+        & (config.TRAIN.GT_MIN_AREA > 0),
+    }
+    unusable = np.zeros(len(objects), bool)
+    for reason, marked in reasons.items():
+        findings.group("warning", dataset.source, objects.ids[marked & ~unusable], "box", reason, "Not trained on.")
+        unusable |= marked
+    repeats = (
+        _repeats(np.column_stack([objects.images, objects.labels, objects.is_crowd, unusable, objects.boxes_xywh]))
+        & ~unusable
+    )
+    findings.group(
+        "warning", dataset.source, objects.ids[repeats], "box", "the exact duplicate of another", "Not trained on."
+    )
+    return unusable | repeats
+
+
+def _repeats(rows: Array) -> Array:
+    """Which rows equal an earlier one. Only those that share their first number and a checksum are compared."""
+    sums = rows[:, 0] * 1e5 + (rows[:, 1:] * np.sqrt(np.arange(2, rows.shape[1] + 1))).sum(1)
+    _, which, counts = np.unique(sums, return_inverse=True, return_counts=True)
+    repeats: Array = counts[which] > 1
+    suspects = np.flatnonzero(repeats)
+    repeats[suspects[np.unique(rows[suspects], axis=0, return_index=True)[1]]] = False
+    return repeats

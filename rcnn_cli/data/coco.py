@@ -1,0 +1,196 @@
+"""A COCO annotation file as a `Dataset`, with the boxes as they were written."""
+
+import json
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from msgspec import Raw, Struct
+
+from rcnn_cli.data.dataset import TEXT, Array, Dataset, Id, Images, Objects, Ragged
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.files.reading import read_json
+
+_WHOLE_NUMBER = re.compile(r"\s*(-?(?:0|[1-9][0-9]{0,30}))(\.0*)?\s*")
+_NO_BOX = (float("nan"),) * 4
+
+
+class _Image(Struct, gc=False):
+    id: Id
+    file_name: str = ""
+    width: float | None = None
+    height: float | None = None
+
+
+class _Category(Struct, gc=False):
+    id: Id
+    name: str | int | None = None
+    supercategory: str | int | None = None
+
+
+class _Annotation(Struct, gc=False):
+    image_id: Id
+    id: Id | None = None
+    category_id: Id | None = None
+    bbox: tuple[float | None, ...] | None = None
+    area: float | None = None
+    iscrowd: float | bool | None = None
+    ignore: float | bool | None = None
+
+
+class _MaskAnnotation(_Annotation, gc=False):
+    segmentation: Raw = Raw()
+
+
+_A = TypeVar("_A", bound=_Annotation)
+
+
+class _File(Struct, Generic[_A]):
+    images: list[_Image]
+    annotations: list[_A] | None = None
+    categories: list[_Category] | None = None
+
+
+def key(id: Id) -> Id:
+    """An id is only a key, so 1, 1.0 and "1" are the same."""
+    if isinstance(id, str):
+        return int(number[1]) if (number := _WHOLE_NUMBER.fullmatch(id)) else id
+    return id  # 1 and 1.0 are already equal, and hash alike
+
+
+def look_up(ids: Sequence[Id | None], places: dict[Id, int]) -> Array:
+    """The place of each id in `places`, whose own are keys; -1 for one that it lacks."""
+    distinct = {id: -1 if id is None else places.get(key(id), -1) for id in set(ids)}
+    return np.fromiter(map(distinct.__getitem__, ids), np.int64, len(ids))
+
+
+def boxes_of(written: Sequence[tuple[float | None, ...] | None]) -> Array:
+    """[N, 4], with NaN for what is missing."""
+    whole = (box if box and len(box) == 4 else _NO_BOX for box in written)
+    return np.array(list(chain.from_iterable(whole)), np.float64).reshape(-1, 4)
+
+
+def read_coco(path: Path, findings: Findings, with_masks: bool = False) -> Dataset:
+    kind = "a COCO annotation file, which is an object with `images`, `annotations` and `categories`"
+    schema: Any = _File[_MaskAnnotation] if with_masks else _File[_Annotation]
+    file: _File[_Annotation] = read_json(path, schema, kind)
+    source, annotations = str(path), file.annotations or []
+    places = _image_places(file.images, source, findings)
+    classes, categories = _classes(file.categories or [], annotations, source, findings)
+    label_of_class = {name: label for label, name in enumerate(classes, 1)}
+    objects = _objects(annotations, places, {key(id): label_of_class[name] for id, name in categories})
+    _report_strays(annotations, objects, source, findings)
+    order = np.argsort(objects.images, kind="stable")
+    order = order[((objects.images >= 0) & (objects.labels > 0))[order]]
+    return Dataset(source, classes, categories, _images(file.images), objects[order])
+
+
+def _image_places(images: list[_Image], source: str, findings: Findings) -> dict[Id, int]:
+    names = defaultdict(list)
+    for image in images:
+        names[key(image.id)].append(image.file_name)
+    shared = [f"{id}: {' and '.join(files[:3])}" for id, files in names.items() if len(files) > 1]
+    findings.group("error", source, shared, "id", "given to several images", "Give each image an id of its own.")
+    repeated = [name for name, count in Counter(image.file_name for image in images).items() if name and count > 1]
+    findings.group("warning", source, repeated, "file", "listed more than once", "Each entry has only its own boxes.")
+    if not images:
+        findings.add("error", source, "it lists no images.")
+    return {key(image.id): place for place, image in enumerate(images)}
+
+
+def _images(images: list[_Image]) -> Images:
+    count = len(images)
+    sizes = np.array([(image.width or 0, image.height or 0) for image in images], np.float64).reshape(-1, 2)
+    return Images(
+        ids=np.array([str(id) if type(id := image.id) is int else json.dumps(id) for image in images], TEXT),
+        names=np.array([image.file_name for image in images], TEXT),
+        paths=np.zeros(count, TEXT),
+        sizes=np.nan_to_num(sizes).clip(0, 1 << 30).round().astype(np.int64),
+        upright=np.ones(count, bool),
+        box_scales=np.ones((count, 2)),
+        digests=np.zeros(count, np.uint64),
+        proposals=Ragged.of(np.zeros((0, 4), np.float32), np.zeros(count, np.int64)),
+    )
+
+
+def _classes(
+    listed: list[_Category], annotations: Sequence[_Annotation], source: str, findings: Findings
+) -> tuple[tuple[str, ...], tuple[tuple[Id, str], ...]]:
+    """The class names in order of id, and the categories that stand for them."""
+    used = {key(id) for id in {annotation.category_id for annotation in annotations} if id is not None}
+    children = Counter(category.supercategory for category in listed)
+
+    def is_heading(category: _Category) -> bool:
+        others = children[category.name] - (category.supercategory == category.name)
+        return category.name is not None and key(category.id) not in used and others > 0
+
+    headings = [category.name for category in listed if is_heading(category)]
+    findings.group("note", source, headings, "name", "used only as a supercategory", "Not counted as a class.")
+    categories = tuple(dict.fromkeys((category.id, _name(category)) for category in listed if not is_heading(category)))
+    names = defaultdict(set)
+    for id, name in categories:
+        names[key(id)].add(name)
+    clashes = [f"{id}: {' and '.join(sorted(some))}" for id, some in names.items() if len(some) > 1]
+    findings.group("error", source, clashes, "id", "given to several categories", "Give each an id of its own.")
+    merged = [name for name, count in Counter(chain.from_iterable(names.values())).items() if count > 1]
+    findings.group("warning", source, merged, "name", "given to several categories", "Each name is one class.")
+    by_id = sorted(categories, key=lambda category: (isinstance(key(category[0]), str), key(category[0])))
+    return tuple(dict.fromkeys(name for _, name in by_id)), categories
+
+
+def _name(category: _Category) -> str:
+    written = "" if category.name is None else unicodedata.normalize("NFC", str(category.name)).strip()
+    return written or str(key(category.id))
+
+
+def _objects(annotations: Sequence[_Annotation], image_places: dict[Id, int], labels: dict[Id, int]) -> Objects:
+    boxes = boxes_of([annotation.bbox for annotation in annotations])
+    areas = np.array([annotation.area for annotation in annotations], np.float64)
+    masks = [annotation.segmentation for annotation in annotations if isinstance(annotation, _MaskAnnotation)]
+    with np.errstate(all="ignore"):
+        areas = np.where(np.isfinite(areas), areas, boxes[:, 2] * boxes[:, 3])
+    return Objects(
+        ids=np.array([f"no. {n}" if each.id is None else str(each.id) for n, each in enumerate(annotations, 1)], TEXT),
+        images=look_up([annotation.image_id for annotation in annotations], image_places),
+        labels=look_up([annotation.category_id for annotation in annotations], labels),
+        boxes_xywh=boxes,
+        areas=areas,
+        is_crowd=np.array([annotation.iscrowd for annotation in annotations], bool),
+        is_ignored=np.array([annotation.ignore for annotation in annotations], bool),
+        masks=Ragged.of(np.frombuffer(b"".join(masks), np.uint8), [len(mask) for mask in masks] or [0] * len(boxes)),
+    )
+
+
+def _report_strays(annotations: Sequence[_Annotation], objects: Objects, source: str, findings: Findings) -> None:
+    listed = objects.images >= 0
+    findings.group("warning", source, objects.ids[~listed], "annotation", "on an image that is not listed", "Left out.")
+    strays = [annotations[place] for place in np.flatnonzero(listed & (objects.labels < 0)).tolist()]
+    unnamed = [stray.id for stray in strays if stray.category_id is None]
+    findings.group(
+        "error",
+        source,
+        unnamed,
+        "annotation",
+        "with no `category_id`",
+        "Give every object a class, listed in `categories`, and export again.",
+    )
+    unlisted = list(dict.fromkeys(stray.category_id for stray in strays if stray.category_id is not None))
+    findings.group(
+        "error",
+        source,
+        unlisted,
+        "`category_id` value",
+        "missing from `categories`",
+        "List each there, or remove its annotations.",
+    )
+    if repeats := len(annotations) - len(set(ids := [each.id for each in annotations]) - {None}) - ids.count(None):
+        findings.add(
+            "note",
+            source,
+            f"{repeats:,} of its annotation ids are duplicates. All are kept: no result depends on them.",
+        )

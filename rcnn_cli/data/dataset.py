@@ -1,0 +1,150 @@
+"""A data set as a few flat arrays.
+
+They take a tenth of the memory of a record for each object, and forked workers share them, which they cannot do with
+Python objects: reading one changes its reference count, and so copies its page.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Id = int | float | str
+TEXT = np.dtypes.StringDType()
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Rows of different lengths, which are slices of one array."""
+
+    values: Array
+    spans: Array  # [rows, 2]
+
+    @classmethod
+    def of(cls, values: Array, lengths: Sequence[int] | Array) -> Self:
+        ends = np.cumsum(lengths, dtype=np.int64)
+        return cls(values, np.stack([ends - np.asarray(lengths, np.int64), ends], 1))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        starts = np.cumsum([0, *(len(part.values) for part in parts)])
+        spans = [part.spans + start for part, start in zip(parts, starts)]
+        return cls(np.concatenate([part.values for part in parts]), np.concatenate(spans))
+
+    @property
+    def lengths(self) -> Array:
+        return self.spans[:, 1] - self.spans[:, 0]
+
+    def row(self, index: int) -> Array:
+        return self.values[slice(*self.spans[index])]
+
+    def __getitem__(self, rows: Array | slice) -> Self:
+        return replace(self, spans=self.spans[rows])
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of one length."""
+
+    def __getitem__(self, rows: Array | slice) -> Self:
+        return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        columns = [[getattr(part, column.name) for part in parts] for column in fields(cls)]
+        return cls(*(Ragged.joined(each) if isinstance(each[0], Ragged) else np.concatenate(each) for each in columns))
+
+
+@dataclass(frozen=True)
+class Images(Table):
+    ids: Array  # the file's own, as JSON text
+    names: Array  # the file's `file_name`
+    paths: Array
+    sizes: Array  # [I, 2], of the picture as it is read
+    upright: Array  # it is read with its EXIF orientation applied
+    box_scales: Array  # [I, 2], the picture's pixels for each unit of the file's coordinates
+    digests: Array  # of the pixels; 0 until they are checked
+    proposals: Ragged  # stored ones, [P, 4] each
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def frames(self) -> Array:
+        """Each picture's size in the file's coordinates."""
+        frames: Array = self.sizes / self.box_scales
+        return frames
+
+    def own_ids(self) -> list[Id]:
+        ids: list[Id] = json.loads(f"[{','.join(self.ids.tolist())}]")
+        return ids
+
+
+@dataclass(frozen=True)
+class Objects(Table):
+    """Sorted by image, and within an image in the file's order."""
+
+    ids: Array  # for messages only
+    images: Array  # rows of `Images`
+    labels: Array  # from 1
+    boxes_xywh: Array  # float64, in the file's coordinates
+    areas: Array
+    is_crowd: Array
+    is_ignored: Array
+    masks: Ragged  # the `segmentation` as JSON bytes, if masks were asked for
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: str  # for messages
+    classes: tuple[str, ...]  # label k is classes[k - 1]
+    categories: tuple[tuple[Id, str], ...]  # the file's own ids and their classes, in its order
+    images: Images
+    objects: Objects
+
+    def objects_of(self, image: int) -> Objects:
+        return self.objects[slice(*np.searchsorted(self.objects.images, [image, image + 1]))]
+
+    def object_counts(self) -> Array:
+        return np.bincount(self.objects.images, minlength=len(self.images))
+
+    def with_objects(self, kept: Array) -> Self:
+        return replace(self, objects=self.objects[kept])
+
+    def with_images(self, kept: Array) -> Self:
+        """Only the images marked in `kept` [I], and their objects."""
+        objects = self.objects[kept[self.objects.images]]
+        objects = replace(objects, images=(np.cumsum(kept) - 1)[objects.images])
+        return replace(self, images=self.images[kept], objects=objects)
+
+    def with_classes(self, classes: Sequence[str]) -> Self:
+        """Labelled by place in `classes`, which must have every class that is annotated."""
+        places = {name: label for label, name in enumerate(classes, 1)}
+        labels = np.array([0, *(places.get(name, 0) for name in self.classes)])[self.objects.labels]
+        return replace(self, classes=tuple(classes), objects=replace(self.objects, labels=labels))
+
+    def annotated_classes(self) -> list[str]:
+        return [self.classes[label - 1] for label in np.unique(self.objects.labels)]
+
+
+def union(datasets: Sequence[Dataset]) -> Dataset:
+    """One data set of them all. Classes of one name are one class."""
+    if len(datasets) == 1:
+        return datasets[0]
+    classes = tuple(dict.fromkeys(name for dataset in datasets for name in dataset.classes))
+    starts = np.cumsum([0, *(len(dataset.images) for dataset in datasets)])
+    objects = [dataset.with_classes(classes).objects for dataset in datasets]
+    return Dataset(
+        source=" + ".join(dataset.source for dataset in datasets),
+        classes=classes,
+        categories=tuple(enumerate(classes, 1)),
+        images=Images.joined([dataset.images for dataset in datasets]),
+        objects=Objects.joined([replace(part, images=part.images + start) for part, start in zip(objects, starts)]),
+    )

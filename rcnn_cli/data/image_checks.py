@@ -1,0 +1,92 @@
+"""Holding an annotation file against its pictures: are they there, whole, of the stated size, and which way up?"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rcnn_cli.config.schema import Exif
+from rcnn_cli.data.dataset import TEXT, Array, Dataset
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.layouts import Source, find_pictures
+from rcnn_cli.data.pictures import MAX_PIXELS, is_quarter_turn
+from rcnn_cli.data.probes import Probe, probe_all
+
+_CHOOSE = (
+    "The numbers cannot show how the boxes were drawn. Choose with --exif displayed (on the upright picture), "
+    "--exif stored (on the pixels as stored) or --exif stretched (upright, then scaled to the stated size), "
+    "and look at the pictures of `rcnn check`."
+)
+
+
+def check_images(dataset: Dataset, source: Source, exif: Exif, for_training: bool, findings: Findings) -> Dataset:
+    """`dataset` with its pictures' paths and sizes, and without the pictures that cannot be used."""
+    names, name = dataset.images.names, dataset.source
+    folder, found = find_pictures(source, names.tolist())
+    paths = np.array(found, TEXT)
+    where = f"Looked in {folder}; name another folder with --images."
+    findings.group("error", name, names[paths == ""], "image", "missing", where)
+    dataset = replace(dataset, images=replace(dataset.images, paths=paths)).with_images(paths != "")
+
+    probes = probe_all(dataset.images.paths.tolist(), name)
+    pairs = list(zip(dataset.images.names.tolist(), probes))
+    huge = [file for file, probe in pairs if probe.is_too_large]
+    findings.group("error", name, huge, "image", f"of over {MAX_PIXELS:,} pixels", "Cut them into tiles.")
+    damaged = [f"{file}: {probe.fault}" for file, probe in pairs if probe.fault and not probe.is_too_large]
+    if for_training:
+        findings.group("warning", name, damaged, "image", "damaged", "Left out of training.")
+    else:
+        findings.group("error", name, damaged, "image", "damaged", "A score needs every image: replace or unlist them.")
+    deep = [file for file, probe in pairs if probe.is_deep]
+    findings.group("note", name, deep, "image", "with 16-bit pixels", "Scaled from 0..65535 to 0..255.")
+    dataset = dataset.with_images(np.array([not probe.fault for probe in probes], bool))
+    return _settle_frames(dataset, [probe for probe in probes if not probe.fault], exif, findings)
+
+
+def _settle_frames(dataset: Dataset, probes: list[Probe], exif: Exif, findings: Findings) -> Dataset:
+    """Decide how each picture is read, and how the file's coordinates lie on it."""
+    images, name = dataset.images, dataset.source
+    stored = np.array([probe.size for probe in probes], np.int64).reshape(-1, 2)
+    turned = np.array([is_quarter_turn(probe.orientation) for probe in probes], bool) & (stored[:, 0] != stored[:, 1])
+    sizes = np.where(turned[:, None] & (exif != "stored"), stored[:, ::-1], stored)
+    stated = np.where(images.sizes.all(1, keepdims=True), images.sizes, sizes)
+    as_read, as_stored = (stated == sizes).all(1), (stated == stored).all(1)
+    in_doubt, wrong = as_stored & ~as_read, ~as_stored & ~as_read
+
+    mismatches = [
+        "{} is {}x{}, not {}x{}".format(images.names[image], *sizes[image], *stated[image])
+        for image in np.flatnonzero(wrong)
+    ]
+    fix = "Their boxes may not fit them. Use the pictures that were labelled, or correct the sizes and the boxes."
+    findings.group("error", name, mismatches, "image", "of another size than stated", fix)
+    dataset = replace(dataset, images=replace(images, sizes=sizes))
+    if exif == "auto" and in_doubt.any():
+        fits_upright, fits_stored = _boxes_fit(dataset, sizes), _boxes_fit(dataset, stored)
+        proof = (turned & (images.sizes == sizes).all(1)) | (in_doubt & fits_upright & ~fits_stored)
+        what = "turned by an EXIF tag, yet listed with the size as stored"
+        if proof.any() and not (in_doubt & fits_stored & ~fits_upright).any():
+            findings.group(
+                "note",
+                name,
+                images.names[in_doubt],
+                "image",
+                what,
+                "The file shows that its boxes are on the upright pictures.",
+            )
+        else:
+            findings.group("error", name, images.names[in_doubt], "image", what, _CHOOSE)
+    images = replace(
+        dataset.images,
+        upright=np.full(len(images), exif != "stored"),
+        box_scales=sizes / stated if exif == "stretched" else images.box_scales,
+        digests=np.array([probe.digest for probe in probes], np.uint64),
+    )
+    return replace(dataset, images=images).with_images(~wrong)
+
+
+def _boxes_fit(dataset: Dataset, sizes: Array) -> Array:
+    """Whether all of each image's boxes lie within `sizes` [I, 2], allowing for a slip of the hand."""
+    objects = dataset.objects
+    ends = objects.boxes_xywh[:, :2] + objects.boxes_xywh[:, 2:]
+    overflows = (ends > sizes[objects.images] * 1.02 + 1).any(1)
+    fit: Array = np.bincount(objects.images[overflows], minlength=len(sizes)) == 0
+    return fit

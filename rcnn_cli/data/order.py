@@ -1,0 +1,109 @@
+"""Which images make up each batch, and on what canvas.
+
+A training batch depends only on the config, the data and the iteration, so any step can be made again.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Array
+from rcnn_cli.data.examples import Slot
+from rcnn_cli.data.resize import fit, padded
+
+MAX_CANVASES = 12  # each one costs a GPU a captured graph or a few
+
+
+class Plan(NamedTuple):
+    slots: tuple[Slot, ...]
+    canvas: tuple[int, int]
+
+    def rows(self, start: int, stop: int) -> "Plan":
+        return Plan(self.slots[start:stop], self.canvas)
+
+
+class _Round(NamedTuple):
+    """One shuffled pass over every image and its mirror. Each array is [batches, batch size]."""
+
+    number: int
+    images: Array
+    flipped: Array
+    scales: Array  # places in TRAIN.SCALES
+
+
+class TrainingOrder:
+    def __init__(self, own_sizes: Array, config: Config) -> None:
+        self.config, self.is_tall = config, own_sizes[:, 0] < own_sizes[:, 1]
+        train, rule = config.TRAIN, config.conventions.resize
+        sizes = fit(own_sizes[:, None], np.array(train.SCALES), train.MAX_SIZE, rule).size  # [I, scales, 2]
+        self.canvases = choose_canvases(padded(sizes, max(32, config.pad_multiple)).reshape(-1, 2)).reshape(sizes.shape)
+        self.round = self._shuffle(0)
+
+    def __call__(self, iteration: int) -> Plan:
+        number, batch = divmod(iteration, len(self.round.images))
+        if number != self.round.number:
+            self.round = self._shuffle(number)
+        images, flipped, scales = (column[batch] for column in self.round[1:])
+        seeds = np.random.default_rng([self.config.RNG_SEED, 1, iteration]).integers(1 << 31, size=len(images))
+        train = self.config.TRAIN
+        slots = zip(images.tolist(), scales.tolist(), flipped.tolist(), seeds.tolist())
+        width, height = self.canvases[images, scales].max(0).tolist()
+        return Plan(
+            tuple(Slot(image, train.SCALES[scale], train.MAX_SIZE, flip, seed) for image, scale, flip, seed in slots),
+            (width, height),
+        )
+
+    def _shuffle(self, number: int) -> _Round:
+        config, count = self.config, len(self.is_tall)
+        chance = np.random.default_rng([config.RNG_SEED, 0, number])
+        entries = chance.permutation(count * (2 if config.TRAIN.USE_FLIPPED else 1))
+        images, scales = entries % count, chance.integers(len(config.TRAIN.SCALES), size=len(entries))
+        places = np.arange(len(entries))
+        if config.TRAIN.ASPECT_GROUPING:
+            # Tall pictures, then wide ones, each with like canvases together and the two meeting at the squarest.
+            width, height = self.canvases[images, scales].T
+            places = np.lexsort((width, width / height))
+            kinds = [places[self.is_tall[images[places]] == tall] for tall in (True, False)]
+            places = np.concatenate([_filled(kind, config.TRAIN.IMS_PER_BATCH) for kind in kinds])
+        groups = _filled(places, config.TRAIN.IMS_PER_BATCH).reshape(-1, config.TRAIN.IMS_PER_BATCH)
+        batches = chance.permutation(_filled(groups, config.NUM_GPUS).reshape(-1, config.batch_size))
+        return _Round(number, images[batches], entries[batches] >= count, scales[batches])
+
+
+def _filled(rows: Array, multiple: int) -> Array:
+    """With the last rows repeated up to a `multiple`. Detectron drops the remainder, which can be a whole small set."""
+    return np.concatenate([rows, np.resize(rows[::-1], (-len(rows) % multiple, *rows.shape[1:]))])
+
+
+def choose_canvases(sizes: Array) -> Array:
+    """A canvas for each of `sizes` [N, 2], out of a few that are chosen greedily to waste the fewest pixels."""
+    distinct, which, counts = np.unique(sizes @ [1 << 20, 1], return_inverse=True, return_counts=True)
+    distinct = np.stack(np.divmod(distinct, 1 << 20), 1)
+    is_tall = distinct[:, 0] < distinct[:, 1]
+    chosen = np.where(is_tall[:, None], distinct[is_tall].max(0, initial=0), distinct[~is_tall].max(0, initial=0))
+    offers = distinct[np.argsort(-counts, kind="stable")[:512]]
+    holds = (offers[:, None] >= distinct).all(2)
+    for _ in range(MAX_CANVASES - 2):
+        savings = (chosen.prod(1) - offers.prod(1)[:, None]).clip(min=0) * holds
+        best = (savings @ counts).argmax()
+        chosen[savings[best] > 0] = offers[best]
+    canvases: Array = chosen[which]
+    return canvases
+
+
+def inference_order(own_sizes: Array, config: Config, most_pixels: int) -> Iterator[Plan]:
+    """Batches of one exact canvas each: padding changes what the network sees, so no image gets more than its own."""
+    test = config.TEST
+    canvases = padded(fit(own_sizes, test.SCALE, test.MAX_SIZE, config.conventions.resize).size, config.pad_multiple)
+    alike: dict[tuple[int, int], list[Slot]] = {}
+    for image, (width, height) in enumerate(canvases.tolist()):
+        alike.setdefault((width, height), []).append(Slot(image, test.SCALE, test.MAX_SIZE))
+    for canvas, slots in alike.items():
+        step = images_at_once(canvas, most_pixels)
+        yield from (Plan(tuple(slots[start : start + step]), canvas) for start in range(0, len(slots), step))
+
+
+def images_at_once(canvas: tuple[int, int], most_pixels: int) -> int:
+    return max(1, min(16, most_pixels // (canvas[0] * canvas[1])))

@@ -1,0 +1,61 @@
+"""Decoding every picture once before training, in parallel, and remembering what was seen."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from tqdm import tqdm
+
+from rcnn_cli.data.pictures import PictureError, PictureTooLarge, read_picture
+from rcnn_cli.files.writing import cache_folder, write_bytes
+
+_AT_ONCE = 256
+
+
+class Probe(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    stamp: tuple[int, int]  # the file's length and time
+    size: tuple[int, int] = (0, 0)  # as stored
+    orientation: int = 1
+    is_deep: bool = False
+    digest: int = 0
+    fault: str = ""
+    is_too_large: bool = False
+
+
+def probe_all(paths: Sequence[str], annotation_file: str) -> list[Probe]:
+    name = hashlib.sha256(os.fsencode(Path(annotation_file).resolve())).hexdigest()[:24]
+    memory = cache_folder() / "checks" / f"{name}.msgpack"
+    known: dict[bytes, Probe] = {}
+    with suppress(OSError, msgspec.DecodeError):
+        known = msgspec.msgpack.decode(memory.read_bytes(), type=dict[bytes, Probe])
+    keys = [os.fsencode(path) for path in paths]
+    stale = [key for key in keys if key not in known or known[key].fault or known[key].stamp != _stamp(key)]
+    # Pillow decodes without holding the interpreter's lock, so threads are enough.
+    bar = tqdm(total=len(stale), desc="checking images", delay=1, leave=False, disable=None)
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, bar:
+        for start in range(0, len(stale), _AT_ONCE):
+            some = stale[start : start + _AT_ONCE]
+            known.update(zip(some, pool.map(_probe, some)))
+            bar.update(len(some))
+    if stale:
+        with suppress(OSError):  # a cache that cannot be written costs only time
+            write_bytes(memory, msgspec.msgpack.encode({key: known[key] for key in keys}))
+    return [known[key] for key in keys]
+
+
+def _stamp(path: bytes) -> tuple[int, int]:
+    status = os.stat(path)  # noqa: PTH116 (a Path for each of 100,000 files costs more than the call)
+    return status.st_size, status.st_mtime_ns
+
+
+def _probe(path: bytes) -> Probe:
+    stamp = _stamp(path)
+    try:
+        picture = read_picture(os.fsdecode(path), upright=False, least_side=32)
+    except PictureError as error:
+        return Probe(stamp, fault=str(error), is_too_large=isinstance(error, PictureTooLarge))
+    return Probe(stamp, picture.size, picture.orientation, picture.is_deep, picture.digest())

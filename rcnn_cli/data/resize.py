@@ -1,0 +1,51 @@
+"""Resizing a picture to a shorter side, with a cap on the longer one. Each of the conventions does it its own way.
+
+one_scale   Detectron: one factor for both axes, the size rounded, bilinear with no antialiasing
+floored     torchvision: the size floored, so a factor for each axis, bilinear with no antialiasing
+eight_bit   Detectron2: the size rounded, a factor for each axis, and Pillow's antialiased filter on whole numbers
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rcnn_cli.config.conventions import Resize
+from rcnn_cli.data.dataset import Array
+
+
+class Fit(NamedTuple):
+    """Each is [..., 2]."""
+
+    own_size: Array
+    size: Array
+    scale: Array
+
+
+def fit(own_size: Array, short_side: int | Array, max_side: int, rule: Resize) -> Fit:
+    shorter, longer = own_size.min(-1, keepdims=True), own_size.max(-1, keepdims=True)
+    wanted, capped = np.asarray(short_side)[..., None] / shorter, max_side / longer
+    if rule == "one_scale":
+        scale = np.where((wanted * longer).round() > max_side, capped, wanted)
+        return Fit(own_size, (own_size * scale).round().clip(min=1).astype(np.int64), scale.repeat(2, -1))
+    exact = own_size * np.minimum(wanted, capped)
+    size = (exact if rule == "floored" else exact + 0.5).clip(min=1).astype(np.int64)
+    return Fit(own_size, size, size / own_size)
+
+
+def padded(size: Array, multiple: int) -> Array:
+    rounded_up: Array = -(-size // multiple) * multiple
+    return rounded_up
+
+
+def interpolate(pixels: Tensor, to: Fit, rule: Resize) -> Tensor:
+    """Bilinear resizing of `pixels` [H, W, 3] to float32 [height, width, 3]."""
+    (width, height), (scale_x, scale_y) = to.size.tolist(), to.scale.tolist()
+    # PyTorch ignores the factor along an axis whose length does not change, so such an axis gets a pixel to spare.
+    asked = [height + (height == pixels.shape[0]), width + (width == pixels.shape[1])]
+    resized: Tensor = torch.ops.aten.upsample_bilinear2d(
+        pixels[None].permute(0, 3, 1, 2).float(), asked, False, scale_y, scale_x
+    )
+    resized = resized[0].permute(1, 2, 0)[:height, :width]
+    return resized.round() if rule == "eight_bit" else resized

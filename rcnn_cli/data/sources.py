@@ -1,0 +1,93 @@
+"""Where a config's data sets are, and the keys that the command line's data options stand for."""
+
+from pathlib import Path
+from typing import Literal
+
+from rcnn_cli.config.keys import Settings
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.catalogue import CATALOGUE, catalogued, data_root, is_catalogued
+from rcnn_cli.data.layouts import Source, training_file, validation_file
+from rcnn_cli.messages import InputError
+
+Role = Literal["TRAIN", "TEST"]
+
+
+def data_settings(
+    data: Path | None, val: Path | None = None, images: Path | None = None, exif: str | None = None
+) -> Settings:
+    """For `--data`, `--val`, `--images` and `--exif`."""
+    settings: Settings = {"EXIF": str(exif)} if exif else {}
+    if data is not None:
+        settings |= {"TRAIN.DATASETS": (_given(data),), "TEST.DATASETS": (), "IMAGE_DIR": ""}
+    if val is not None:
+        settings["TEST.DATASETS"] = (_given(val),)
+    if images is not None:
+        if not images.expanduser().is_dir():
+            raise InputError(f"--images {images} is not a folder.")
+        settings["IMAGE_DIR"] = str(images.expanduser().absolute())
+    return settings
+
+
+def _given(path: Path) -> str:
+    if path.expanduser().exists():
+        return str(path.expanduser().absolute())
+    if not is_catalogued(str(path)):
+        raise InputError(f"The data {path} does not exist.")
+    return str(path)
+
+
+def scoring_settings(data: Path | None, config: Config) -> Settings:
+    """For the `--data` of `eval`. `config` is the model's own, whose way of reading its data holds for no other."""
+    if data is None:
+        return {}
+    name = _given(data)
+    file = name if is_catalogued(name) else str(source_of(name, config, "TEST").annotations)
+    if Path(name).is_dir() and not config.TEST.DATASETS and (file,) == config.TRAIN.DATASETS:
+        return {}  # the folder's validation split is the tenth that was held out
+    is_own = file in config.TRAIN.DATASETS + config.TEST.DATASETS
+    return {"TEST.DATASETS": (file,)} | ({} if is_own else {"IMAGE_DIR": "", "EXIF": "auto"})
+
+
+def has_training_data(config: Config) -> bool:
+    """A baseline names COCO whether or not it is on this machine."""
+    names = config.TRAIN.DATASETS
+    return bool(names) and all(
+        name not in CATALOGUE or (data_root(config) / CATALOGUE[name][0]).exists() for name in names
+    )
+
+
+def _path_of(name: str, config: Config) -> Path:
+    path = Path(name).expanduser()
+    return path if path.exists() else data_root(config) / path
+
+
+def source_of(name: str, config: Config, role: Role) -> Source:
+    path, images = _path_of(name, config), Path(config.IMAGE_DIR).expanduser() if config.IMAGE_DIR else None
+    if is_catalogued(name):
+        source = catalogued(name, config)
+        return source._replace(image_folder=images) if images else source
+    if not path.exists():
+        raise InputError(f"{role}.DATASETS: {name} is not a file, a folder or the name of a known data set.")
+    if path.is_dir():
+        path = training_file(path) if role == "TRAIN" else validation_file(path) or training_file(path)
+    return Source(path, images)
+
+
+def anchored(config: Config) -> Settings:
+    """The config's data as paths that hold from any working directory, with a training folder's own validation file."""
+
+    def whole_path(name: str, role: Role) -> str:
+        return name if is_catalogued(name) else str(source_of(name, config, role).annotations.absolute())
+
+    tests = config.TEST.DATASETS
+    if not tests:
+        folders = [path for name in config.TRAIN.DATASETS if (path := _path_of(name, config)).is_dir()]
+        tests = tuple(
+            str(val) for folder in folders if (val := validation_file(folder)) not in (None, training_file(folder))
+        )
+    return {
+        "TRAIN.DATASETS": tuple(whole_path(name, "TRAIN") for name in config.TRAIN.DATASETS),
+        "TEST.DATASETS": tuple(whole_path(name, "TEST") for name in tests),
+        "IMAGE_DIR": config.IMAGE_DIR and str(Path(config.IMAGE_DIR).expanduser().absolute()),
+        "DATA_ROOT": config.DATA_ROOT and str(Path(config.DATA_ROOT).expanduser().absolute()),
+    }

@@ -1,0 +1,67 @@
+"""What to tell the user of a run that is going wrong, or is about to."""
+
+import math
+import shlex
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.order import Plan
+from rcnn_cli.engine.jobs import Job
+from rcnn_cli.engine.runtime import Runtime
+from rcnn_cli.engine.schedule import learning_rate
+from rcnn_cli.messages import RunError, counted, first_few, log
+from rcnn_cli.weights.reading import CONFIG
+
+_RATE_AN_IMAGE = 0.02 / 16  # the COCO baselines', which scales with the batch (Goyal et al. 2017)
+_FAR_ABOVE = 6
+_MANY_HOURS = 3 * 3600
+
+
+class Divergence(RunError):
+    """Resuming would only meet it again."""
+
+
+def _is_far_too_high(rate: float, config: Config) -> bool:
+    return rate > _FAR_ABOVE * _RATE_AN_IMAGE * config.batch_size
+
+
+def warn_of_rate(config: Config) -> None:
+    solver, usual = config.SOLVER, _RATE_AN_IMAGE * config.batch_size
+    name, rate = ("LRS", max(solver.LRS)) if solver.LR_POLICY == "steps_with_lrs" else ("BASE_LR", solver.BASE_LR)
+    if _is_far_too_high(rate, config):
+        log.warning(
+            f"The learning rate (SOLVER.{name} {rate:g}) is {rate / usual:,.0f} times the usual {usual:g} for a batch of "
+            f"{counted(config.batch_size, 'image')}. Training may diverge."
+        )
+
+
+def warn_of_length(seconds_left: float, config: Config, runtime: Runtime) -> None:
+    if runtime.device.type == "cpu" and seconds_left > _MANY_HOURS:
+        log.warning(
+            f"On this CPU the run will take about {seconds_left / 3600:,.0f} hours. --cfg finetune_small is made for a "
+            "CPU, and SOLVER.MAX_ITER sets a shorter length."
+        )
+
+
+def divergence(job: Job, plan: Plan, iteration: int, losses: dict[str, float], runtime: Runtime) -> Divergence:
+    config, names = job.config, [job.data.train.images.names[slot.image] for slot in plan.slots]
+    terms = [f"{term} is {loss}" for term, loss in losses.items() if not math.isfinite(loss)]
+    largest = max(losses, key=losses.__getitem__, default=None)
+    what = ", ".join(terms) or (
+        "the weights overflowed"
+        if largest is None
+        else f"the gradient is not finite, with {largest} at {losses[largest]:.3g}"
+    )
+    rate = learning_rate(iteration, config.SOLVER)
+    if iteration == 0 and losses:
+        cause = (
+            "Nothing had been learnt yet, so check TRAIN.WEIGHTS, and PIXEL_MEANS and PIXEL_STDS, which must suit them."
+        )
+    else:
+        cause = f"The likely cause is too high a learning rate ({rate:.3g} then): lower SOLVER.BASE_LR, or raise SOLVER.WARM_UP_ITERS."
+    if runtime.precision == "fp16":
+        cause += " fp16 can also overflow: try --precision fp32."
+    return Divergence(
+        f"Training diverged at iteration {iteration}: {what}. No saved weights are affected.\n"
+        f"The images were {first_few(names, 16)}.\n{cause}\nTo see that minibatch:\n"
+        f"  rcnn dump-blobs --cfg {shlex.quote(str(job.folder / CONFIG))} --iteration {iteration}"
+    )

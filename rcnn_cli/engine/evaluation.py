@@ -1,0 +1,130 @@
+"""A model's detections on a whole data set, their scores, and the files of an evaluation."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from rcnn_cli.config.building import updated
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.batches import Feeder
+from rcnn_cli.data.box_checks import for_training
+from rcnn_cli.data.dataset import TEXT, Dataset
+from rcnn_cli.data.examples import inference_example, training_example
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.loader import load_batches, worker_count
+from rcnn_cli.data.order import TrainingOrder, inference_order
+from rcnn_cli.data.proposals import write_proposals
+from rcnn_cli.data.results import Results, encode_results
+from rcnn_cli.engine.inference import Found, Inference
+from rcnn_cli.engine.runtime import Runtime
+from rcnn_cli.engine.team import Team
+from rcnn_cli.files.writing import write_bytes
+from rcnn_cli.messages import log
+from rcnn_cli.metrics.scoring import Scores, as_proposals, score_detections, score_proposals
+from rcnn_cli.model.detector import Detector
+
+_ALONE = Team()
+_LOSS_IMAGES = 32
+
+
+def evaluate(
+    model: Detector,
+    dataset: Dataset,
+    runtime: Runtime,
+    team: Team = _ALONE,
+    official: bool = False,
+    should_stop: Callable[[], bool] = bool,
+) -> Scores:
+    """The team shares the images out, and every process gets the scores."""
+    config, started = model.config, time.perf_counter()
+    shares = team.gather(_detect_share(Inference(model, runtime), dataset, team, should_stop))
+    if None in shares:
+        raise KeyboardInterrupt
+    by_image = {image: found for share in shares for image, found in (share or {}).items()}
+    results = Results.joined([by_image[image][0] for image in range(len(dataset.images))])
+    top_score = float(np.nan_to_num([top for _, top in by_image.values()]).max())
+    rate = len(dataset.images) / (time.perf_counter() - started)
+    if not len(results):
+        log.warning(
+            f"There are no detections: the highest score of any box was {top_score:.3g}, which is under the threshold."
+        )
+    if config.MODEL.RPN_ONLY:
+        scores = score_proposals(dataset, results, config.conventions.offset)
+    else:
+        scores = score_detections(dataset, results, config.TEST.DETECTIONS_PER_IM, config.MODEL.MASK_ON, official)
+    return scores._replace(figures={**scores.figures, "images_per_second": rate, "highest_score": top_score})
+
+
+def _detect_share(
+    inference: Inference, dataset: Dataset, team: Team, should_stop: Callable[[], bool]
+) -> dict[int, tuple[Results, float]] | None:
+    config, found = inference.config, {}
+    plans = list(inference_order(dataset.images.sizes, config, inference.runtime.pixels_at_once))[
+        team.rank :: team.size
+    ]
+    batches = load_batches(dataset, plans, inference_example, config, worker_count(config, team.on_this_machine))
+    total = sum(len(plan.slots) for plan in plans)
+    with (
+        closing(batches),
+        tqdm(total=total, desc="evaluating", unit="image", leave=False, disable=None if team.leads else True) as bar,
+    ):
+        for plan, some in zip(plans, inference(batches)):
+            if should_stop():
+                return None
+            for slot, each in zip(plan.slots, some):
+                found[slot.image] = _in_file_frame(each, dataset, slot.image, config), each.top_score
+            bar.update(len(some))
+    return found
+
+
+def _in_file_frame(found: Found, dataset: Dataset, image: int, config: Config) -> Results:
+    scale, count = dataset.images.box_scales[image], len(found.scores)
+    boxes = found.boxes / np.tile(scale, 2)
+    masks = np.zeros(count, TEXT)
+    if config.MODEL.MASK_ON:
+        width, height = (dataset.images.sizes[image] / scale).round().astype(int).tolist()
+        masks[:] = found._replace(boxes=boxes.astype(np.float32)).rles(width, height, config)
+    sides = boxes[:, 2:] - boxes[:, :2]
+    return Results(
+        np.full(count, image),
+        found.labels,
+        np.concatenate([boxes[:, :2], sides], 1),
+        found.scores.astype(float),
+        sides.prod(1),
+        masks,
+    )
+
+
+def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime) -> float | None:
+    """The training loss on the same few validation images each time. It has an order of its own, and draws nothing."""
+    config = updated(model.config, {"NUM_GPUS": 1, "TRAIN.USE_FLIPPED": False})
+    dataset = for_training(dataset, config, Findings())
+    if not len(dataset.images):
+        return None
+    order, feed = TrainingOrder(dataset.images.sizes, config), Feeder(config, runtime.device, runtime.dtype)
+    plans = map(order, range(-(-min(len(dataset.images), _LOSS_IMAGES) // config.batch_size)))
+    with torch.no_grad():
+        losses = [
+            torch.stack(list(model.losses(feed(packed)).values())).sum()
+            for packed in load_batches(dataset, plans, training_example, config, 0)
+        ]
+    loss = torch.stack(losses).mean()
+    return float(loss) if loss.isfinite() else None
+
+
+def write_detections(folder: Path, scores: Scores) -> Path:
+    if "proposals" in scores.figures:
+        write_proposals(
+            folder / "proposals.npz",
+            scores.dataset,
+            as_proposals(scores.dataset, scores.results),
+            scores.results.scores.astype(np.float32),
+        )
+        return folder / "proposals.npz"
+    write_bytes(folder / "detections.json", encode_results(scores.results, scores.dataset))
+    return folder / "detections.json"

@@ -1,0 +1,149 @@
+"""Everything that happens before the first step. Whatever can be known to fail, fails here."""
+
+import importlib.util
+from pathlib import Path
+from typing import NamedTuple
+
+from rcnn_cli.config.building import Request, build, fit_schedule, settings_of, to_yaml, updated
+from rcnn_cli.config.keys import Settings, checked, flatten
+from rcnn_cli.config.rules import require_model
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.sources import anchored
+from rcnn_cli.data.splits import Data, fingerprint, read_data
+from rcnn_cli.engine import resolve
+from rcnn_cli.engine.run_folder import Record, RunFolder, Snapshot
+from rcnn_cli.files.writing import write_bytes
+from rcnn_cli.messages import InputError, counted, first_few, log
+from rcnn_cli.model.building import build_detector
+from rcnn_cli.weights.checkpoints import PLACES
+from rcnn_cli.weights.loading import load_for_training, named_after
+from rcnn_cli.weights.reading import CONFIG, read_weights
+
+# What may differ when a run is resumed. Data is compared by its content, so it may have moved.
+_FREE = (
+    *(name for name in PLACES if name != "TRAIN.WEIGHTS"),
+    *(
+        "SOLVER.MAX_ITER",
+        "SOLVER.EPOCHS",
+        "TEST.EVAL_PERIOD",
+        "TEST.EVAL_COUNT",
+        "TRAIN.SNAPSHOT_ITERS",
+        "TRAIN.SNAPSHOT_MINUTES",
+    ),
+    *("DATA_LOADER.NUM_THREADS", "TENSORBOARD", "SOLVER.PATIENCE"),
+)
+_FREE_WITH_LENGTH = ("SOLVER.STEPS", "SOLVER.WARM_UP_ITERS")
+
+
+class Job(NamedTuple):
+    config: Config
+    data: Data
+    folder: Path
+    start: Snapshot
+
+
+def prepare(request: Request, folder: RunFolder) -> Job | Record:
+    """The job to run, or the stored result if there is nothing left to do."""
+    require_model(request.build())
+    if request.build().TENSORBOARD and not importlib.util.find_spec("tensorboard"):
+        raise InputError("TENSORBOARD needs a package that is not installed: pip install tensorboard")
+    about = folder.about()
+    start = folder.latest_snapshot() if about else None
+    if about is None:
+        job, about = _new_job(request, folder)
+    else:
+        config, data = _resumed(request, about, folder)
+        if (result := about.get("result")) and (
+            result["iterations"] >= config.SOLVER.MAX_ITER or result["stopped_early"]
+        ):
+            log.info(
+                f"The run in {folder.path} has already finished, after {counted(result['iterations'], 'iteration')}."
+            )
+            return dict(result)
+        if result and start is None:
+            raise InputError(
+                f"{folder.path} has no snapshot to go on from. Train into another folder, with TRAIN.WEIGHTS {folder.path}."
+            )
+        if result:
+            del about["result"]
+            folder.keep_final(result["iterations"])
+        job = Job(config, data, folder.path, start or _new_job(request, folder)[0].start)
+        log.info(f"Resuming from iteration {job.start.done:,}.")
+    folder.write_about(about | {"config": settings_of(job.config)})
+    write_bytes(folder.path / CONFIG, to_yaml(job.config).encode())
+    return job
+
+
+def _checked_data(config: Config) -> Data:
+    findings = Findings()
+    data = read_data(config, findings)
+    findings.report()
+    return data
+
+
+def _new_job(request: Request, folder: RunFolder) -> tuple[Job, Record]:
+    asked = request.build()
+    anchored(asked)  # a wrong path should not have to wait for a download
+    weights = (
+        read_weights(asked.TRAIN.WEIGHTS, asked.RESNETS.NORM_EPSILON)
+        if asked.TRAIN.WEIGHTS and asked.TRAIN.DATASETS
+        else None
+    )
+    config = resolve.with_weights(request, weights)
+    data = _checked_data(config)
+    config = resolve.with_data(config, request, data.train)
+    model = build_detector(config)
+    if weights is None:
+        _require_learnable_body(config)
+    else:
+        load_for_training(model, named_after(weights, data.train), data.train.classes)
+    start = Snapshot({f"model.{name}": tensor for name, tensor in model.state_dict().items()}, {}, {})
+    return Job(config, data, folder.path, start), {"asked": flatten(asked), "data": _fingerprints(data)}
+
+
+def _require_learnable_body(config: Config) -> None:
+    functions = (config.RESNETS.STEM_FUNC, config.RESNETS.TRANS_FUNC, config.RESNETS.SHORTCUT_FUNC)
+    if not all("_gn_" in name for name in functions):
+        raise InputError(
+            "TRAIN.WEIGHTS is empty, and a body whose norms are frozen cannot learn from nothing. Either give ImageNet "
+            "weights (TRAIN.WEIGHTS hf://timm/resnet50.tv_in1k, or resnet18), or use GroupNorm: RESNETS.STEM_FUNC "
+            "basic_gn_stem RESNETS.TRANS_FUNC bottleneck_gn_transformation RESNETS.SHORTCUT_FUNC basic_gn_shortcut "
+            "TRAIN.FREEZE_AT 0"
+        )
+    if config.TRAIN.FREEZE_AT or config.TRAIN.FREEZE_CONV_BODY:
+        log.warning("TRAIN.WEIGHTS is empty, so the frozen stages keep their random weights. Set TRAIN.FREEZE_AT 0.")
+
+
+def _fingerprints(data: Data) -> dict[str, str]:
+    return {
+        name: f"{counted(len(split.images), 'image')}, {counted(len(split.objects), 'box')}, checksum {fingerprint(split)}"
+        for name, split in (("training", data.train), ("validation", data.val))
+    }
+
+
+def _resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config, Data]:
+    """The run's own config, with the changes that are allowed."""
+    stored, asked = build(about["config"]), request.build()
+    first: Settings = {name: checked(name, value, str(folder.path)) for name, value in about["asked"].items()}
+    then, now = flatten(stored), flatten(asked)
+    is_relengthened = any(now[name] not in (then[name], first[name]) for name in ("SOLVER.MAX_ITER", "SOLVER.EPOCHS"))
+    free = _FREE + (_FREE_WITH_LENGTH if is_relengthened else ())
+    changed = [
+        f"{name} was {first.get(name, then[name])!r} and is {value!r}"
+        for name, value in now.items()
+        if name not in free and value not in (then[name], first.get(name))
+    ]
+    if not changed:
+        data = _checked_data(updated(stored, {name: now[name] for name in PLACES}))
+        changed = [
+            f"the {name} data was {was} and is {_fingerprints(data)[name]}"
+            for name, was in about["data"].items()
+            if was != _fingerprints(data)[name]
+        ]
+    if changed:
+        raise InputError(
+            f"{folder.path} holds another run: {first_few(changed, 8)}.\nGive its own settings to resume it, or another folder with -o."
+        )
+    fitted = flatten(fit_schedule(asked, len(data.train.images))) | anchored(asked)
+    return updated(stored, {name: fitted[name] for name in _FREE + _FREE_WITH_LENGTH}), data

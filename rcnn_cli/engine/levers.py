@@ -1,0 +1,25 @@
+"""The faster paths by name, and the kernels that each swaps in. `graphs` swaps none: see graphs.py."""
+
+from collections.abc import Sequence
+
+from rcnn_cli.ops import conv_cudnn, conv_winograd, linear_onednn, rows
+from rcnn_cli.ops.kernels import Kernels
+
+
+def kernels_with(levers: Sequence[str]) -> Kernels:
+    kernels = Kernels()
+    if "rows" in levers:
+        kernels = kernels._replace(on_rows=rows.on_valid_rows)
+    if "winograd" in levers:
+        kernels = kernels._replace(conv=conv_winograd.conv)
+    if "onednn" in levers:
+        kernels = kernels._replace(linear=linear_onednn.linear)
+    if "cudnn" in levers:
+        kernels = kernels._replace(conv=conv_cudnn.conv)
+    if "triton" in levers:
+        from rcnn_cli.ops import matching_triton, nms_triton, roi_align_triton  # not every platform has Triton
+
+        kernels = kernels._replace(
+            match=matching_triton.match, nms=nms_triton.nms, roi_align=roi_align_triton.roi_align
+        )
+    return kernels

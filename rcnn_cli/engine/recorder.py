@@ -1,0 +1,149 @@
+"""What a run leaves behind and shows as it goes: the log, the progress bar, the best weights and the report."""
+
+from typing import Any
+
+from tqdm import tqdm
+
+from rcnn_cli.engine.advice import warn_of_length
+from rcnn_cli.engine.evaluation import evaluate
+from rcnn_cli.engine.jobs import Job
+from rcnn_cli.engine.resolve import classes_of
+from rcnn_cli.engine.run_folder import Record, RunFolder, Snapshot
+from rcnn_cli.engine.runtime import Runtime
+from rcnn_cli.explain.report import write_report
+from rcnn_cli.messages import counted, log
+from rcnn_cli.metrics.scoring import Scores, brief, headline
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.weights.checkpoints import describe, on_host, read_tensors, write_tensors
+from rcnn_cli.weights.reading import BEST, FINAL
+
+_SECONDS_BETWEEN_LINES = 30  # of progress, where standard error is not a terminal
+_STEPS_TO_JUDGE_SPEED = 4
+
+
+class Recorder:
+    """One that does not lead records nothing."""
+
+    def __init__(self, job: Job, runtime: Runtime, leads: bool) -> None:
+        self.job, self.config, self.runtime, self.leads = job, job.config, runtime, leads
+        self.folder, self.about = RunFolder(job.folder), describe(job.config, classes_of(job.data.train))
+        self.best: Scores | None = None  # if it was scored by this process
+        self.headlines: list[float] = []
+        self.recent: list[Record] = []
+        self.told_at = job.start.line.get("seconds", 0.0)
+        total, done = self.config.SOLVER.MAX_ITER, job.start.done
+        self.bar = tqdm(
+            total=total, initial=done, desc="training", unit="step", dynamic_ncols=True, disable=None if leads else True
+        )
+        self.board: Any = None
+        if leads and self.config.TENSORBOARD:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(job.folder / "tensorboard"), purge_step=done)
+
+    def rewind(self, last: Record) -> bool:
+        """Make the log end with `last`, the line of the snapshot that is resumed. Gives whether that has its scores."""
+        if not self.leads:
+            return False
+        lines = [line for line in self.folder.lines() if line["iteration"] <= last.get("iteration", -1)]
+        if last and (not lines or lines[-1]["iteration"] < last["iteration"]):
+            lines.append(last)
+        self.folder.write_log(lines)
+        self.headlines = [headline(line["metrics"]) for line in lines if "metrics" in line]
+        return bool(lines) and "metrics" in lines[-1]
+
+    def add(self, line: Record) -> None:
+        if not self.leads:
+            return
+        self.folder.finish_writing(wait=False)
+        self.folder.add_line(line)
+        self._plot({name: value for name, value in line.items() if name.startswith(("loss", "lr", "gradient"))}, line)
+        self.recent = [*self.recent[-19:], line]
+        self._show(line)
+
+    def _show(self, line: Record) -> None:
+        first, loss = self.recent[0], sum(each["loss"] for each in self.recent) / len(self.recent)
+        pace = (
+            (line["seconds"] - first["seconds"]) / (len(self.recent) - 1)
+            if first is not line
+            else line["seconds"] / (line["iteration"] + 1)
+        )
+        status = f"loss {loss:.3f}, {self.config.batch_size / pace:.1f} images/s"
+        self.bar.set_postfix_str(status, refresh=False)
+        self.bar.update()
+        done, total = line["iteration"] + 1, self.config.SOLVER.MAX_ITER
+        if self.bar.disable and line["seconds"] - self.told_at > _SECONDS_BETWEEN_LINES:
+            self.told_at = line["seconds"]
+            log.info(f"Iteration {done:,} of {total:,}: {status}, {tqdm.format_interval(pace * (total - done))} left.")
+        if done - self.job.start.done == _STEPS_TO_JUDGE_SPEED:
+            warn_of_length(pace * (total - done), self.config, self.runtime)
+
+    def _plot(self, values: Record, line: Record) -> None:
+        for name, value in values.items() if self.board else ():
+            if isinstance(value, float):
+                self.board.add_scalar(name, value, line["iteration"])
+
+    def save(self, snapshot: Snapshot) -> None:
+        if self.leads:
+            self.folder.save_snapshot(snapshot)
+
+    def add_scores(self, line: Record, scores: Scores, model: Detector) -> None:
+        figures, stored = brief(scores.figures), self.folder.best_figures()
+        if stored is None or headline(figures) >= headline(stored):
+            self._write_weights(BEST, model, {"iterations": line["iteration"] + 1, "metrics": figures})
+            self.best = scores
+        self.folder.replace_last_line(line | {"metrics": figures})
+        self.headlines.append(headline(figures))
+        flat = {f"{task}/{name}": value for task, some in figures.items() for name, value in some.items()}
+        self._plot(flat | {"val_loss": line["val_loss"]}, line)
+        shown = [
+            f"{name.replace('/', ' ')} {100 * (flat[name] or 0):.1f}"
+            for name in flat
+            if name.endswith(("/AP", "/AP50", "/AR1000"))
+        ]
+        log.info(f"After {counted(line['iteration'] + 1, 'iteration')}: {', '.join(shown)}.")
+
+    def is_out_of_patience(self) -> bool:
+        patience = self.config.SOLVER.PATIENCE
+        if not (
+            0 < patience < len(self.headlines)
+            and 0 < max(self.headlines[:-patience]) >= max(self.headlines[-patience:])
+        ):
+            return False
+        log.info(f"Stopping early: the score has not risen in {counted(patience, 'evaluation')}.")
+        return True
+
+    def _write_weights(self, name: str, model: Detector, facts: Record) -> None:
+        write_tensors(self.job.folder / name, on_host(model.state_dict()), self.about | facts)
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.board:
+            self.board.close()
+        self.folder.finish_writing()
+
+    def finish(self, model: Detector, line: Record) -> Record:
+        """The run counts as finished only once everything else is written."""
+        job, done = self.job, line["iteration"] + 1
+        self._write_weights(FINAL, model, {"iterations": done})
+        if self.best is None:  # it is from before the run was resumed
+            if self.folder.best_figures() is None:
+                self._write_weights(BEST, model, {"iterations": done})
+            model.load_state_dict(read_tensors(job.folder / BEST)[0])
+            self.best = evaluate(model, job.data.val, self.runtime)
+        write_report(job.folder, self.best, self.folder.lines())
+        result = {
+            "weights": str(job.folder / BEST),
+            "iterations": done,
+            "resumed_from": job.start.done,
+            "stopped_early": done < self.config.SOLVER.MAX_ITER,
+            "seconds": line["seconds"],
+            "images_per_second": done * self.config.batch_size / line["seconds"],
+            "device": str(self.runtime.device),
+            "precision": self.runtime.precision,
+            "levers": list(self.runtime.levers),
+            "train_images": len(job.data.train.images),
+            "metrics": self.best.figures,
+        }
+        self.folder.write_about((self.folder.about() or {}) | {"result": result})
+        return result

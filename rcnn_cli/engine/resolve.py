@@ -1,0 +1,66 @@
+"""The final config: what the user asked for, with what the data and the weights decide."""
+
+from rcnn_cli.config.building import Request, build, fit_schedule, updated
+from rcnn_cli.config.keys import Settings, checked, flatten
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.coco import key
+from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.sources import anchored
+from rcnn_cli.data.splits import with_class_count
+from rcnn_cli.messages import InputError, log
+from rcnn_cli.weights.record import FEEDING, NETWORK_SECTIONS, Classes, Weights
+
+_OF_TESTING = ("RETINANET.INFERENCE_TH", "RETINANET.PRE_NMS_TOP_N", "MRCNN.THRESH_BINARIZE")
+
+
+def with_weights(request: Request, weights: Weights | None) -> Config:
+    """For training. Weights overrule a config file on how they are fed, and the command line overrules both."""
+    asked = request.build()
+    if weights is None:
+        return asked
+    decided = weights.decided
+    if weights.maker == "Detectron" and asked.MODEL.CONVENTIONS == "detectron":
+        # Its files do not record this, and a config written for one of them does.
+        written = {name for layer in request.files for name in layer}
+        decided = {name: value for name, value in decided.items() if name not in FEEDING or name not in written}
+    config = request.build(decided)
+    before, after = flatten(asked), flatten(config)
+    if changed := [f"{name} {after[name]}" for name in decided if before[name] != after[name]]:
+        log.info(f"The weights decide {', '.join(changed)}.")
+    _warn_if_overruled(decided, after, weights)
+    return config
+
+
+def _warn_if_overruled(decided: Settings, settings: Settings, weights: Weights) -> None:
+    for name, value in decided.items():
+        if checked(name, value, weights.source) != settings[name]:
+            log.warning(f"{name} is {settings[name]} on the command line, but {weights.source} was made with {value}.")
+
+
+def with_data(config: Config, request: Request, train: Dataset) -> Config:
+    return fit_schedule(updated(with_class_count(config, request, train), anchored(config)), len(train.images))
+
+
+def classes_of(train: Dataset) -> Classes:
+    ids = {name: key(id) for id, name in reversed(train.categories)}
+    return Classes(train.classes, tuple(ids[name] for name in train.classes))
+
+
+def for_inference(request: Request, weights: Weights) -> Config:
+    """Our own weights always bring their network. Another maker's take it from the config, if one is given."""
+    if not weights.is_detector:
+        raise InputError(f"{weights.source} is only a ResNet body. Train a detector from it with TRAIN.WEIGHTS.")
+    count = {"MODEL.NUM_CLASSES": len(weights.classes.names) + 1}
+    if weights.maker != "rcnn" and request.files:
+        return updated(with_weights(request, weights), count)
+    files = [
+        {name: value for name, value in layer.items() if value != () and not _is_of_network(name)}
+        for layer in request.files
+    ]
+    config = build(*weights.config, *files, weights.decided, request.typed, count)
+    _warn_if_overruled(weights.decided, flatten(config), weights)
+    return config
+
+
+def _is_of_network(name: str) -> bool:
+    return name.startswith(NETWORK_SECTIONS) and name not in _OF_TESTING

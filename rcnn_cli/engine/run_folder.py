@@ -1,0 +1,160 @@
+"""A training run's folder: its lock, its log, its snapshots and its weights. docs/training.md lists the files."""
+
+import json
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+
+from rcnn_cli.explain.report import METRICS, REPORT
+from rcnn_cli.files.reading import read_json
+from rcnn_cli.files.writing import write_bytes, write_json
+from rcnn_cli.messages import InputError, log
+from rcnn_cli.weights.checkpoints import FORMAT_VERSION, DamagedFile, on_host, read_tensors, write_tensors
+from rcnn_cli.weights.reading import BEST, CONFIG, FINAL, RUN
+from rcnn_cli.weights.record import Tensors
+
+Record = dict[str, Any]
+LOG = "log.jsonl"
+_SNAPSHOTS_KEPT = 2
+_LONGEST_LINE = 1 << 16
+
+
+class Snapshot(NamedTuple):
+    tensors: Tensors
+    line: Record  # of the log, for the last iteration that it holds; empty before the first
+    groups_at_once: dict[str, int]  # by kind of device
+
+    @property
+    def done(self) -> int:
+        return int(self.line.get("iteration", -1)) + 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.writing: Future[None] | None = None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=2)  # a killed run's workers take a moment to notice
+        except filelock.Timeout:
+            raise InputError(
+                f"Another run is using {self.path}. Wait for it, or give another folder with -o."
+            ) from None
+        try:
+            for leftover in self.path.glob("**/.partial-*"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def about(self) -> Record | None:
+        """What the run was started with and, once finished, its result. None if there is no run here."""
+        if not (self.path / RUN).exists():
+            if taken := [name for name in (CONFIG, LOG, BEST, FINAL, METRICS, REPORT) if (self.path / name).exists()]:
+                raise InputError(
+                    f"{self.path} is not a run's folder, and training would overwrite its {taken[0]}. Give another with -o."
+                )
+            return None
+        about = read_json(self.path / RUN, Record, "a run's record")
+        if about.get("format_version", 0) > FORMAT_VERSION:
+            raise InputError(f"{self.path} was written by a later version of rcnn. Upgrade to resume it.")
+        return about
+
+    def write_about(self, about: Record) -> None:
+        write_json(self.path / RUN, {"format_version": FORMAT_VERSION} | about)
+
+    def keep_final(self, done: int) -> None:
+        """Before a finished run is made longer."""
+        for name, kept in ((FINAL, f"model_iter{done}.safetensors"), (BEST, f"model_best_of_{done}.safetensors")):
+            with suppress(FileNotFoundError):
+                write_bytes(self.path / kept, (self.path / name).read_bytes())
+
+    def lines(self) -> list[Record]:
+        """The log, less a last line that was cut short."""
+        lines = []
+        with suppress(FileNotFoundError, ValueError), (self.path / LOG).open("rb") as file:
+            for line in file:
+                lines.append(json.loads(line))
+        return lines
+
+    def write_log(self, lines: list[Record]) -> None:
+        write_bytes(self.path / LOG, "".join(json.dumps(line) + "\n" for line in lines).encode())
+
+    def replace_last_line(self, line: Record) -> None:
+        """If this is cut short, the snapshot that was saved just before has the line."""
+        self.finish_writing()
+        with (self.path / LOG).open("rb+") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_LINE))
+            file.truncate(start + file.read().rstrip().rfind(b"\n") + 1)
+        self.add_line(line)
+
+    def add_line(self, line: Record) -> None:
+        with (self.path / LOG).open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def snapshots(self) -> list[Path]:
+        return sorted((self.path / "snapshots").glob("state_*.safetensors"))
+
+    def latest_snapshot(self) -> Snapshot | None:
+        faults = []
+        for path in reversed(self.snapshots()):
+            try:
+                tensors, record = read_tensors(path)
+                if "line" not in record:
+                    raise DamagedFile(f"{path} is not a snapshot.")
+            except DamagedFile as error:
+                faults.append(str(error))
+                continue
+            for fault in faults:
+                log.warning(f"{fault} Falling back to {path.name}.")
+            return Snapshot(tensors, record["line"], record["groups_at_once"])
+        if faults:
+            raise InputError(
+                "\n".join(
+                    [
+                        *faults,
+                        "No snapshot is whole. Train into another folder, perhaps from TRAIN.WEIGHTS of this one.",
+                    ]
+                )
+            )
+        return None
+
+    def save_snapshot(self, snapshot: Snapshot) -> None:
+        """Only the copy to the host holds up training. The file is written by another thread."""
+        self.finish_writing()
+        writer = ThreadPoolExecutor(1)
+        self.writing = writer.submit(
+            self._write_snapshot, snapshot._replace(tensors=on_host(snapshot.tensors), line=dict(snapshot.line))
+        )
+        writer.shutdown(wait=False)
+
+    def finish_writing(self, wait: bool = True) -> None:
+        """Raises what the writer did."""
+        if self.writing is not None and (wait or self.writing.done()):
+            writing, self.writing = self.writing, None
+            writing.result()
+
+    def _write_snapshot(self, snapshot: Snapshot) -> None:
+        with (self.path / LOG).open("a") as file:
+            os.fsync(file.fileno())  # the log must reach at least as far as the snapshot
+        path = self.path / "snapshots" / f"state_{snapshot.done:09}.safetensors"
+        write_tensors(path, snapshot.tensors, {"line": snapshot.line, "groups_at_once": snapshot.groups_at_once})
+        # Any with a higher number is one that was found damaged.
+        kept = [earlier for earlier in self.snapshots() if earlier <= path][-_SNAPSHOTS_KEPT:]
+        for other in self.snapshots():
+            if other not in kept:
+                other.unlink()
+
+    def best_figures(self) -> Record | None:
+        with suppress(DamagedFile):
+            figures: Record | None = read_tensors(self.path / BEST)[1].get("metrics")
+            return figures
+        return None

@@ -1,0 +1,76 @@
+"""Finding out which GPU levers work here, once for each card and set of libraries.
+
+The trials run in a child process, because a failed capture can leave the CUDA context unusable and a bad kernel can
+crash outright.
+"""
+
+import hashlib
+import importlib.metadata
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from rcnn_cli.files.writing import cache_folder, write_json
+from rcnn_cli.messages import log
+
+_SECONDS = 300
+
+
+def passed_levers(device: torch.device, dtype: torch.dtype, levers: tuple[str, ...]) -> tuple[str, ...]:
+    memory = cache_folder() / "self-test" / f"{_setting(device, dtype)}.json"
+    faults: dict[str, str] = {}
+    with suppress(OSError, ValueError):
+        faults = json.loads(memory.read_text())
+    if not faults.keys() >= set(levers):
+        log.info("Testing the fast path on this GPU, which is done once.")
+        faults = run_trials(device, dtype, levers)
+        if not any("out of memory" in fault for fault in faults.values()):  # that may be another job's doing
+            with suppress(OSError):
+                write_json(memory, faults)
+    for lever in levers:
+        if faults[lever]:
+            log.warning(
+                f"Not using {lever}, which failed its self-test: {faults[lever]} (delete {memory} to test again)."
+            )
+    return tuple(lever for lever in levers if not faults[lever])
+
+
+def run_trials(device: torch.device, dtype: torch.dtype, levers: tuple[str, ...]) -> dict[str, str]:
+    """Each lever's fault, or empty text. The child ends at the first failure, and another takes the rest."""
+    faults: dict[str, str] = {}
+    while waiting := [lever for lever in levers if lever not in faults]:
+        passed = [lever for lever, fault in faults.items() if not fault]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "rcnn_cli.engine.trials",
+            str(device),
+            str(dtype),
+            ",".join(passed),
+            *waiting,
+        ]
+        try:
+            child = subprocess.run(
+                command, capture_output=True, text=True, errors="replace", timeout=_SECONDS, check=False
+            )
+        except subprocess.TimeoutExpired:
+            return faults | dict.fromkeys(waiting, f"no answer in {_SECONDS} s")
+        faults |= {lever: "" for lever in waiting if f"passed {lever}" in child.stdout}
+        if failed := [lever for lever in waiting if lever not in faults]:
+            errors = [line for line in child.stderr.splitlines() if "Error" in line]
+            faults[failed[0]] = errors[-1].strip()[:300] if errors else f"it ended with status {child.returncode}"
+    return faults
+
+
+def _setting(device: torch.device, dtype: torch.dtype) -> str:
+    """A digest of everything that a verdict depends on, this package's kernels included."""
+    versions = [found.version for found in importlib.metadata.distributions(name="triton")]
+    facts = (torch.cuda.get_device_name(device), dtype, torch.__version__, torch.backends.cudnn.version(), versions)
+    package = Path(__file__).parents[1]
+    sources = [path.read_bytes() for path in sorted([*package.glob("ops/*.py"), package / "engine" / "graphs.py"])]
+    return hashlib.sha256(repr(facts).encode() + b"".join(sources)).hexdigest()[:24]

@@ -1,0 +1,58 @@
+"""What `rcnn eval` does with a model: each of its test sets in turn."""
+
+from pathlib import Path
+
+from rcnn_cli.config.building import Request, updated
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.sources import anchored, scoring_settings
+from rcnn_cli.data.splits import hold_out, labelled_as, read_checked, read_training_files
+from rcnn_cli.engine.evaluation import evaluate, write_detections
+from rcnn_cli.engine.prediction import loaded_model, model_weights
+from rcnn_cli.engine.runtime import Hardware, start_runtime
+from rcnn_cli.explain.report import write_report
+from rcnn_cli.messages import InputError, log
+from rcnn_cli.metrics.coco import Figures
+from rcnn_cli.metrics.scoring import unmet_expectations
+from rcnn_cli.weights.loading import named_after
+
+
+def score_model(
+    source: str | None, request: Request, data: Path | None, hardware: Hardware, official: bool, folder: Path
+) -> tuple[Figures, list[str]]:
+    """The first test set's figures, with all under `datasets` if there are several; and the expectations not met."""
+    weights, findings = model_weights(source, request), Findings()
+    model = loaded_model(weights, request)
+    config = updated(model.config, scoring_settings(data, model.config) | request.typed)
+    datasets = _test_sets(config, findings)
+    if not config.MODEL.RPN_ONLY:
+        datasets = {
+            name: labelled_as(dataset, named_after(weights, dataset).classes.names, "the model", findings)
+            for name, dataset in datasets.items()
+        }
+    findings.report()
+    runtime, figures, unmet = start_runtime(hardware), {}, []
+    for place, (name, dataset) in enumerate(datasets.items()):
+        scores, into = (
+            evaluate(model, dataset, runtime, official=official),
+            folder / f"{place + 1}-{Path(name).stem}" if place else folder,
+        )
+        written = write_detections(into, scores)
+        write_report(into, scores)
+        if not len(dataset.objects):
+            log.info(f"{dataset.source} has no annotations, so there are no scores.")
+        figures[name] = scores.figures | {"file": str(written)}
+        unmet += unmet_expectations(scores.figures, name, config)
+    first = next(iter(figures.values()))
+    return first | ({"datasets": figures} if len(figures) > 1 else {}), unmet
+
+
+def _test_sets(config: Config, findings: Findings) -> dict[str, Dataset]:
+    if not config.TEST.DATASETS:
+        if not config.TRAIN.DATASETS:
+            raise InputError("There is no data. Give a folder or a COCO json with --data, or set TEST.DATASETS.")
+        config = updated(config, anchored(config))
+    if not config.TEST.DATASETS:
+        return {"held out": hold_out(read_training_files(config, findings), findings)[1]}
+    return {name: read_checked(config, "TEST", index, findings) for index, name in enumerate(config.TEST.DATASETS)}

@@ -1,0 +1,145 @@
+"""The training loop. Any number of processes run it in step, and the leader also keeps the run's folder."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Generator
+from contextlib import closing
+from itertools import islice, repeat
+
+from rcnn_cli.data.batches import Batch, Feeder
+from rcnn_cli.data.examples import training_example
+from rcnn_cli.data.loader import load_batches, worker_count
+from rcnn_cli.data.order import TrainingOrder
+from rcnn_cli.engine.advice import divergence, warn_of_rate
+from rcnn_cli.engine.evaluation import evaluate, validation_loss
+from rcnn_cli.engine.graphs import Later
+from rcnn_cli.engine.jobs import Job
+from rcnn_cli.engine.recorder import Recorder
+from rcnn_cli.engine.run_folder import Record, Snapshot
+from rcnn_cli.engine.runtime import Runtime
+from rcnn_cli.engine.schedule import learning_rate
+from rcnn_cli.engine.signals import StopRequest
+from rcnn_cli.engine.step import Step
+from rcnn_cli.engine.team import Team
+from rcnn_cli.messages import RunError
+from rcnn_cli.model.building import build_detector
+
+_MOST_OVERFLOWS = 30  # in a row; by then the loss scale is a billionth of what it was
+
+
+class Training:
+    def __init__(self, job: Job, runtime: Runtime, team: Team, stop: StopRequest) -> None:
+        self.job, self.config, self.runtime, self.team, self.stop = job, job.config, runtime, team, stop
+        self.step = Step(build_detector(job.config, initialise=False), runtime, team, flag_count=2)
+        for name, tensor in self.step.state().items():
+            tensor.copy_(job.start.tensors.get(name, tensor))
+        self.step.groups_at_once = job.start.groups_at_once.get(runtime.device.type, self.step.groups_at_once)
+        self.order = TrainingOrder(job.data.train.images.sizes, job.config)
+        self.recorder = Recorder(job, runtime, team.leads)
+        self.line = job.start.line  # of the last iteration whose outcome is known
+        self.lag = int(runtime.device.type == "cuda")  # a GPU is kept this many steps ahead of what is known
+        self.unread: deque[Later] = deque()
+        self.failure: RunError | None = None
+        self.overflows, self.saved_at, self.clock = 0, time.monotonic(), 0.0
+
+    @property
+    def done(self) -> int:
+        return int(self.line.get("iteration", -1)) + 1
+
+    def run(self) -> Record | None:
+        """Gives the leader the result."""
+        warn_of_rate(self.config)
+        with closing(self.recorder):
+            # A snapshot is saved before its iteration's evaluation, which may therefore still be due.
+            if not self.team.from_leader(self.recorder.rewind(self.line)) and self._is_time_to_evaluate(self.done):
+                self._evaluate()
+            if not self._is_over():
+                self._iterate()
+        return self.recorder.finish(self.step.model, self.line) if self.team.leads else None
+
+    def _iterate(self) -> None:
+        train, self.clock = self.config.TRAIN, time.perf_counter()
+        with closing(self._batches()) as batches:
+            for iteration, batch in zip(range(self.done, self.config.SOLVER.MAX_ITER), batches):
+                # A wish to stop or save travels with the gradient, so that all processes act on it at the same step.
+                wishes = (
+                    self.stop() or self.failure is not None,
+                    time.monotonic() - self.saved_at > 60 * train.SNAPSHOT_MINUTES,
+                )
+                self.unread.append(self.step(batch, iteration, wishes))
+                should_stop, should_save = self._read(keep=self.lag)
+                should_stop |= self.team.size == 1 and self.stop()
+                should_save |= (iteration + 1) % max(1, train.SNAPSHOT_ITERS // self.config.NUM_GPUS) == 0
+                should_evaluate = self._is_time_to_evaluate(iteration + 1)
+                if should_stop or should_save or should_evaluate:
+                    should_stop |= self._read(keep=0)[0]
+                    self._save()
+                if should_stop:
+                    raise next(filter(None, self.team.gather(self.failure)), KeyboardInterrupt())
+                if should_evaluate:
+                    self._evaluate()
+                    if self._is_over():
+                        return
+
+    def _batches(self) -> Generator[Batch | None, None, None]:
+        """This process's groups of each batch."""
+        config = self.config
+        start, stop = (group * config.TRAIN.IMS_PER_BATCH for group in self.team.share_of(config.NUM_GPUS))
+        if start == stop:
+            yield from repeat(None)
+        plans = (self.order(iteration).rows(start, stop) for iteration in range(self.done, config.SOLVER.MAX_ITER))
+        feed, workers = (
+            Feeder(config, self.runtime.device, self.runtime.dtype),
+            worker_count(config, self.team.on_this_machine),
+        )
+        with closing(load_batches(self.job.data.train, plans, training_example, config, workers)) as packed:
+            # Should loading fail, these are enough to go on with until everyone has heard, and saved.
+            ahead = deque(islice(packed, self.lag + 1))
+            while ahead:
+                try:
+                    ahead.extend(islice(packed, 1))
+                except RunError as error:
+                    self.failure = error
+                yield feed(ahead.popleft())
+
+    def _read(self, keep: int) -> tuple[bool, bool]:
+        """Log all but the last `keep` steps. Gives whether any carried a wish to stop, and to save."""
+        should_stop = should_save = False
+        while len(self.unread) > keep:
+            losses, norm, (stop, save) = self.step.outcome(self.unread.popleft())
+            self.overflows = 0 if math.isfinite(norm) else self.overflows + 1
+            if not math.isfinite(sum(losses.values())) or self.overflows > _MOST_OVERFLOWS * self.step.scales_loss:
+                raise divergence(self.job, self.order(self.done), self.done, losses, self.runtime)
+            before, self.clock = self.clock, time.perf_counter()
+            self.line = {
+                "iteration": self.done,
+                "loss": sum(losses.values()),
+                **losses,
+                "lr": learning_rate(self.done, self.config.SOLVER),
+                "gradient_norm": norm if math.isfinite(norm) else None,
+                "seconds": self.line.get("seconds", 0.0) + self.clock - before,
+            }
+            self.recorder.add(self.line)
+            should_stop, should_save = should_stop or stop, should_save or save
+        return should_stop, should_save
+
+    def _save(self) -> None:
+        if not self.step.parameters.flat.isfinite().all():
+            raise divergence(self.job, self.order(self.done - 1), self.done - 1, {}, self.runtime)
+        self.recorder.save(Snapshot(self.step.state(), self.line, {self.runtime.device.type: self.step.groups_at_once}))
+        self.saved_at = time.monotonic()
+
+    def _is_time_to_evaluate(self, done: int) -> bool:
+        period = self.config.TEST.EVAL_PERIOD
+        return done >= self.config.SOLVER.MAX_ITER or (done > 0 and period > 0 and done % period == 0)
+
+    def _evaluate(self) -> None:
+        model, val = self.step.model, self.job.data.val
+        scores = evaluate(model, val, self.runtime, self.team, should_stop=self.stop)
+        if self.team.leads:
+            self.recorder.add_scores(self.line | {"val_loss": validation_loss(model, val, self.runtime)}, scores, model)
+        self.clock = time.perf_counter()
+
+    def _is_over(self) -> bool:
+        return self.done >= self.config.SOLVER.MAX_ITER or self.team.from_leader(self.recorder.is_out_of_patience())

@@ -1,0 +1,165 @@
+"""`report.html`: one page that opens offline. This gathers what the template shows."""
+
+import base64
+import io
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from rcnn_cli.data.pictures import PictureError, read_picture
+from rcnn_cli.explain import charts
+from rcnn_cli.files.writing import write_bytes, write_json
+from rcnn_cli.messages import percent
+from rcnn_cli.metrics.mistakes import Verdicts
+from rcnn_cli.metrics.scoring import Scores, brief
+
+METRICS, REPORT = "metrics.json", "report.html"
+_WORST_IMAGES, _SIDE, _MOST_BOXES = 8, 560, 150
+_LARGEST_MATRIX = 24  # classes; beyond that the commonest confusions are listed
+
+Record = dict[str, Any]
+
+
+def write_report(folder: Path, scores: Scores, log: Sequence[Record] = ()) -> None:
+    """The figures as JSON, and the page."""
+    write_json(folder / METRICS, scores.figures)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = percent
+    page = environment.get_template("report.html.jinja").render(
+        data=" + ".join(Path(part).name for part in scores.dataset.source.split(" + ")),
+        figures=scores.figures,
+        overall=brief(scores.figures),
+        iterations=len(log),
+        charts=_training_charts(log),
+        size=(charts.WIDTH, charts.HEIGHT),
+        curves=_precision_curves(scores),
+        confusion=_confusion(scores),
+        worst=_worst_images(scores, scores.verdicts) if scores.verdicts else [],
+    )
+    write_bytes(folder / REPORT, page.encode(errors="replace"))
+
+
+def _training_charts(log: Sequence[Record]) -> list[charts.Chart]:
+    if not log:
+        return []
+
+    def series(name: str) -> charts.Points:
+        lines = [line for line in log if line.get(name) is not None]
+        return [line["iteration"] + 1 for line in lines], [line[name] for line in lines]
+
+    scored = [line for line in log if "metrics" in line]
+    shown = (
+        [
+            (task, name)
+            for task, some in scored[-1]["metrics"].items()
+            for name in some
+            if name in ("AP", "AP50", "AR1000")
+        ]
+        if scored
+        else []
+    )
+    scores = {
+        f"{task} {name}": (series("metrics")[0], [100 * (line["metrics"][task][name] or 0) for line in scored])
+        for task, name in shown
+    }
+    return [
+        charts.chart("Loss", {"training": series("loss"), "validation": series("val_loss")}),
+        charts.chart("Score on the validation data", dict(scores)),
+        charts.chart(
+            "Terms of the loss",
+            {name.removeprefix("loss_"): series(name) for name in log[0] if name.startswith("loss_")},
+        ),
+        charts.chart("Learning rate", {"rate": series("lr")}),
+    ]
+
+
+def _precision_curves(scores: Scores) -> list[Record]:
+    """Each class's precision at 101 levels of recall, at an IoU of 0.5 and of 0.75, as points in a square of 100."""
+    if scores.curves is None:
+        return []
+    curves = []
+    for place, name in enumerate(scores.dataset.classes):
+        loose, tight = scores.curves.precision[[0, 5], :, place, 0, -1]
+        if loose[0] >= 0:
+            points = [
+                " ".join(f"{x},{100 - 100 * y:.0f}" for x, y in enumerate(curve.tolist())) for curve in (loose, tight)
+            ]
+            curves.append({"name": name, "loose": points[0], "tight": points[1]})
+    return curves
+
+
+def _confusion(scores: Scores) -> Record | None:
+    if "bbox" not in scores.figures:
+        return None
+    matrix = np.array(scores.figures["bbox"]["confusion"]["matrix"])
+    seen = np.flatnonzero(matrix.sum(0)[:-1] + matrix.sum(1)[:-1])
+    names, matrix = [scores.dataset.classes[place] for place in seen], matrix[np.ix_([*seen, -1], [*seen, -1])]
+    if len(names) <= _LARGEST_MATRIX:
+        return {"names": names, "rows": matrix.tolist(), "pairs": None}
+    mixed = matrix[:-1, :-1] * (1 - np.eye(len(names), dtype=int))
+    pairs = [divmod(int(place), len(names)) for place in np.argsort(-mixed, None)[:20]]
+    return {
+        "pairs": [(names[true], names[found], int(mixed[true, found])) for true, found in pairs if mixed[true, found]]
+    }
+
+
+def _worst_images(scores: Scores, verdicts: Verdicts) -> list[Record]:
+    dataset, results, images = scores.dataset, scores.results, scores.dataset.images
+    missed = np.bincount(dataset.objects.images[verdicts.missed], minlength=len(images))
+    wrong = np.bincount(results.images[verdicts.wrong], minlength=len(images))
+    mistakes = (missed + wrong) * images.sizes.all(1)
+
+    def boxes(
+        table: Any, rows: np.ndarray[Any, Any], is_bad: np.ndarray[Any, Any], zoom: np.ndarray[Any, Any]
+    ) -> list[Record]:
+        return [
+            {
+                "box": (table.boxes_xywh[row] * np.tile(zoom, 2)).round(1).tolist(),
+                "name": dataset.classes[table.labels[row] - 1],
+                "score": float(results.scores[row]) if table is results else None,
+                "is_bad": bool(is_bad[row]),
+            }
+            for row in sorted(np.flatnonzero(rows)[:_MOST_BOXES], key=is_bad.__getitem__)
+        ]
+
+    worst = []
+    for image in [image for image in np.argsort(-mistakes, kind="stable")[:_WORST_IMAGES] if mistakes[image]]:
+        size = (images.sizes[image] * _SIDE / images.sizes[image].max()).round().clip(min=1).astype(int)
+        zoom = size / images.frames[image]
+        worst.append(
+            {
+                "name": images.names[image],
+                "size": size.tolist(),
+                "jpeg": _thumbnail(images.paths[image], images.upright[image], (size[0], size[1])),
+                "missed": int(missed[image]),
+                "wrong": int(wrong[image]),
+                "truth": boxes(
+                    dataset.objects,
+                    (dataset.objects.images == image) & ~dataset.objects.is_crowd,
+                    verdicts.missed,
+                    zoom,
+                ),
+                "found": boxes(
+                    results, (results.images == image) & (verdicts.right | verdicts.wrong), verdicts.wrong, zoom
+                ),
+            }
+        )
+    return worst
+
+
+def _thumbnail(path: str, upright: bool, size: tuple[int, int]) -> str | None:
+    with suppress(PictureError):
+        encoded = io.BytesIO()
+        read_picture(path, upright, min(size)).image.resize(size).save(encoded, "JPEG", quality=75)
+        return base64.b64encode(encoded.getvalue()).decode()
+    return None

@@ -1,0 +1,43 @@
+"""Scoring a file of detections, which needs neither a model nor the pictures."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rcnn_cli.config.building import Request
+from rcnn_cli.data.box_checks import check_boxes
+from rcnn_cli.data.coco import read_coco
+from rcnn_cli.data.dataset import TEXT
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.layouts import find_pictures
+from rcnn_cli.data.masks import check_masks
+from rcnn_cli.data.results import ResultsFile
+from rcnn_cli.data.sources import scoring_settings, source_of
+from rcnn_cli.explain.report import write_report
+from rcnn_cli.messages import InputError
+from rcnn_cli.metrics.coco import Figures
+from rcnn_cli.metrics.scoring import score_detections
+
+
+def score_file(path: Path, request: Request, data: Path | None, official: bool, folder: Path) -> Figures:
+    config, findings = request.build(scoring_settings(data, request.build())), Findings()
+    if not config.TEST.DATASETS:
+        raise InputError("Give the annotations to score against with --data.")
+    file, source = ResultsFile(path), source_of(config.TEST.DATASETS[0], config, "TEST")
+    dataset = check_boxes(read_coco(source.annotations, findings, file.has_masks), findings)
+    with_masks = file.has_masks and bool(dataset.images.sizes.all())
+    if with_masks:
+        dataset = check_masks(dataset, Findings())
+        with_masks = bool(dataset.objects.masks.lengths.any())
+    results = file.on(dataset, findings)
+    findings.report()
+    # The report shows the pictures if they are at hand.
+    paths = np.array(find_pictures(source, dataset.images.names.tolist())[1], TEXT)
+    dataset = replace(
+        dataset, images=replace(dataset.images, paths=paths, upright=np.full(len(paths), config.EXIF != "stored"))
+    )
+    scores = score_detections(dataset, results, config.TEST.DETECTIONS_PER_IM, with_masks, official)
+    scores = scores._replace(figures=scores.figures | {"images_per_second": None})
+    write_report(folder, scores)
+    return scores.figures

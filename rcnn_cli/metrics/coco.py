@@ -1,0 +1,122 @@
+"""COCO's average precision and recall."""
+
+import contextlib
+import io
+from typing import Any, Literal, NamedTuple
+
+import hotcoco
+import numpy as np
+
+from rcnn_cli.data.dataset import Array, Dataset
+from rcnn_cli.data.masks import as_rle, parse_mask
+from rcnn_cli.data.results import Results
+
+Task = Literal["bbox", "segm"]
+Figures = dict[str, Any]
+
+
+class Curves(NamedTuple):
+    """As pycocotools holds them, with -1 where there was nothing to find. Classes are in the order of their labels."""
+
+    precision: Array  # [IoU thresholds, recall points, classes, size ranges, detection limits]
+    recall: Array  # [IoU thresholds, classes, size ranges, detection limits]
+
+    def figures(self) -> Figures:
+        precision, recall = self.precision[..., -1], self.recall
+        return {
+            "AP": _mean(precision[..., 0]),
+            "AP50": _mean(precision[0, ..., 0]),
+            "AP75": _mean(precision[5, ..., 0]),
+            **{f"AP{size}": _mean(precision[..., place]) for place, size in enumerate("sml", 1)},
+            **{f"AR{limit}": _mean(recall[:, :, 0, place]) for place, limit in enumerate((1, 10, 100))},
+            **{f"AR{size}": _mean(recall[:, :, place, -1]) for place, size in enumerate("sml", 1)},
+        }
+
+    def of_class(self, label: int) -> Figures:
+        precision = self.precision[:, :, label - 1, 0, -1]
+        return {"AP": _mean(precision), "AP50": _mean(precision[0])}
+
+
+def _mean(values: Array) -> float | None:
+    defined = values[values > -1]
+    return float(defined.mean()) if defined.size else None
+
+
+def scored_objects(dataset: Dataset, task: Task) -> Dataset:
+    return dataset.with_objects(dataset.objects.masks.lengths > 0) if task == "segm" else dataset
+
+
+def evaluator(dataset: Dataset, results: Results, task: Task, limit: int) -> hotcoco.COCOeval:
+    """Every id is a row number plus one: the file's own may be 0, repeated or text, which the scorers get wrong."""
+    objects = dataset.objects
+    truth = hotcoco.COCO.from_arrays(
+        *_listings(dataset),
+        objects.images + 1,
+        objects.labels,
+        objects.boxes_xywh,
+        area=objects.areas,
+        iscrowd=objects.is_crowd,
+        segmentation=list(_true_masks(dataset)) if task == "segm" else None,
+    )
+    rows = np.column_stack([results.images + 1, results.boxes_xywh, results.scores, results.labels])
+    found = truth.load_res(rows, segmentation=list(results.rles(dataset.images.frames)) if task == "segm" else None)
+    if task == "segm":
+        found.update_anns(ids=np.arange(len(results)) + 1, area=results.areas)
+    scorer = hotcoco.COCOeval(truth, found, task)
+    scorer.params.max_dets = _limits(limit)
+    return scorer
+
+
+def curves_of(scorer: Any) -> Curves:
+    scorer.evaluate()
+    scorer.accumulate()
+    arrays = scorer.eval
+    return Curves(arrays["precision"], arrays["recall"])
+
+
+def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) -> Curves:
+    """The same from pycocotools, which papers cite."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    def index(columns: dict[str, list[Any]]) -> COCO:
+        coco: Any = COCO()
+        rows = [{"id": id, **dict(zip(columns, row))} for id, row in enumerate(zip(*columns.values()), 1)]
+        coco.dataset = dict(zip(("images", "categories"), _listings(dataset)), annotations=rows)
+        coco.createIndex()
+        return coco  # type: ignore[no-any-return]
+
+    objects = dataset.objects
+    truth, found = (
+        {
+            "image_id": (table.images + 1).tolist(),
+            "category_id": table.labels.tolist(),
+            "bbox": table.boxes_xywh.tolist(),
+            "area": table.areas.tolist(),
+        }
+        for table in (objects, results)
+    )
+    truth["iscrowd"], found["score"] = objects.is_crowd.tolist(), results.scores.tolist()
+    if task == "segm":
+        truth["segmentation"], found["segmentation"] = _true_masks(dataset), results.rles(dataset.images.frames)
+    with contextlib.redirect_stdout(io.StringIO()):
+        scorer = COCOeval(index(truth), index(found), task)
+        scorer.params.maxDets = _limits(limit)
+        return curves_of(scorer)
+
+
+def _limits(limit: int) -> list[int]:
+    return [1, min(10, limit), limit]
+
+
+def _listings(dataset: Dataset) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    frames = dataset.images.frames.round().astype(int).tolist()
+    images = [{"id": id, "width": width, "height": height} for id, (width, height) in enumerate(frames, 1)]
+    return images, [{"id": label, "name": str(label)} for label in range(1, len(dataset.classes) + 1)]
+
+
+def _true_masks(dataset: Dataset) -> list[dict[str, Any]]:
+    objects, frames = dataset.objects, dataset.images.frames.round().astype(int).tolist()
+    return [
+        as_rle(parse_mask(objects.masks.row(row)), *frames[image]) for row, image in enumerate(objects.images.tolist())
+    ]

@@ -1,0 +1,110 @@
+"""All the figures of an evaluation, as `metrics.json` holds them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Dataset, Ragged
+from rcnn_cli.data.examples import corners
+from rcnn_cli.data.results import Results
+from rcnn_cli.metrics import coco, mistakes
+from rcnn_cli.metrics.coco import Curves, Figures, Task
+from rcnn_cli.metrics.mistakes import Verdicts
+from rcnn_cli.metrics.recall import proposal_recall
+
+
+class Scores(NamedTuple):
+    dataset: Dataset
+    results: Results
+    figures: Figures
+    curves: Curves | None = None  # of the boxes
+    verdicts: Verdicts | None = None
+
+
+def brief(figures: Figures) -> Figures:
+    """Each task's overall figures alone."""
+    tasks = {task: figures[task] for task in ("bbox", "segm", "proposals") if task in figures}
+    return {
+        task: {name: value for name, value in some.items() if name.startswith(("AP", "AR"))}
+        for task, some in tasks.items()
+    }
+
+
+def headline(figures: Figures) -> float:
+    """The one figure by which two models are compared."""
+    if "proposals" in figures:
+        return float(figures["proposals"]["AR1000"] or 0)
+    tasks = [figures[task]["AP"] or 0 for task in ("bbox", "segm") if task in figures]
+    return float(sum(tasks) / len(tasks))
+
+
+def score_detections(
+    dataset: Dataset, results: Results, limit: int, with_masks: bool, official: bool = False
+) -> Scores:
+    """`limit` is the most detections that count in an image and class, which COCO sets at 100."""
+    figures: Figures = {"images": len(dataset.images)}
+    if not len(dataset.objects):
+        return Scores(dataset, results, figures)
+    figures["bbox"], curves, verdicts = _task(dataset, results, "bbox", limit, official)
+    figures["bbox"]["confusion"] = {
+        "classes": [*dataset.classes, None],
+        "matrix": mistakes.confusion(dataset, results, verdicts, limit),
+    }
+    if with_masks:
+        figures["segm"], _, _ = _task(coco.scored_objects(dataset, "segm"), results, "segm", limit, official)
+    return Scores(dataset, results, figures, curves, verdicts)
+
+
+def _task(
+    dataset: Dataset, results: Results, task: Task, limit: int, official: bool
+) -> tuple[Figures, Curves, Verdicts]:
+    scorer = coco.evaluator(dataset, results, task, limit)
+    curves = coco.curves_of(scorer)
+    if official:
+        curves = coco.official_curves(dataset, results, task, limit)
+    verdicts = mistakes.judge(scorer, dataset, results)
+    rows = enumerate(zip(dataset.classes, verdicts.of_classes(dataset, results)), 1)
+    listed = {name for _, name in dataset.categories}
+    per_class = {name: curves.of_class(label) | counts for label, (name, counts) in rows if name in listed}
+    figures = {
+        **curves.figures(),
+        "per_class": per_class,
+        "threshold": verdicts.threshold,
+        "lost": mistakes.lost_ap(scorer),
+    }
+    return figures, curves, verdicts
+
+
+def as_proposals(dataset: Dataset, results: Results) -> Ragged:
+    """An RPN's `results`, which are sorted by image, as a row of corners for each picture."""
+    boxes = corners(results.boxes_xywh) * np.tile(dataset.images.box_scales[results.images], 2)
+    return Ragged.of(boxes.astype(np.float32), np.bincount(results.images, minlength=len(dataset.images)))
+
+
+def score_proposals(dataset: Dataset, results: Results, offset: int) -> Scores:
+    figures = {
+        "images": len(dataset.images),
+        "proposals": proposal_recall(dataset, as_proposals(dataset, results), offset),
+    }
+    return Scores(dataset, results, figures)
+
+
+def unmet_expectations(figures: Figures, name: str, config: Config) -> list[str]:
+    """The rows of `EXPECTED_RESULTS` for the data set `name` that `figures` do not meet."""
+    unmet = []
+    for dataset, task, metric, value in config.EXPECTED_RESULTS:
+        if dataset != name:
+            continue
+        if isinstance(value, tuple):
+            expected, tolerance = value[0], value[1] * config.EXPECTED_RESULTS_SIGMA_TOL
+        else:
+            expected, tolerance = value, config.EXPECTED_RESULTS_ATOL + config.EXPECTED_RESULTS_RTOL * abs(value)
+        ours = {"box": "bbox", "mask": "segm", "box_proposal": "proposals"}.get(task, task)
+        actual = figures.get(ours, {}).get(metric.replace("@", ""))
+        if not isinstance(actual, float) or abs(actual - expected) > tolerance:
+            got = f"{actual:.4f}" if isinstance(actual, float) else "not among the scores"
+            unmet.append(
+                f"EXPECTED_RESULTS: {task} {metric} on {dataset} should be {expected} within {tolerance:.4f}, and is {got}."
+            )
+    return unmet

@@ -1,0 +1,51 @@
+"""What every detector has: a backbone that turns pictures into feature maps, `losses` to learn by, and `detect`."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from rcnn_cli.config.parts import body_of
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.batches import Batch
+from rcnn_cli.model.detections import Detections
+from rcnn_cli.model.fpn import Fpn, LastStage
+from rcnn_cli.model.layers import Conv, Part
+from rcnn_cli.model.resnet import ResNet, stage_channels
+from rcnn_cli.ops.kernels import Kernels
+
+
+class Detector(Part, ABC):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config, self.body = config, ResNet(config)
+        self.fpn = Fpn(config) if config.FPN.FPN_ON else LastStage(stage_channels(config, body_of(config).last_stage))
+        if config.TRAIN.FREEZE_CONV_BODY:
+            self.requires_grad_(False)
+
+    def features(self, batch: Batch) -> list[Tensor]:
+        maps: list[Tensor] = self.fpn(self.body(batch.pixels))
+        return maps
+
+    @abstractmethod
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Each term by name, averaged over the batch's groups of `TRAIN.IMS_PER_BATCH` images."""
+
+    @abstractmethod
+    def detect(self, batch: Batch) -> Detections: ...
+
+    def use(self, kernels: Kernels) -> Self:
+        for part in self.modules():
+            if isinstance(part, Part):
+                part.kernels = kernels
+        return self
+
+    def settled(self, dtype: torch.dtype) -> Self:
+        """A copy for inference alone, whose weights are already folded and of the type that it will be fed."""
+        model = copy.deepcopy(self).requires_grad_(False)
+        for layer in model.modules():
+            if isinstance(layer, Conv):
+                layer.settle(dtype)
+        return model

@@ -1,0 +1,130 @@
+"""The layers that every part is made of.
+
+Weights are float32. A layer computes in the type of its input, so the caller chooses the precision by what it feeds.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rcnn_cli.config.network import GroupNorm
+from rcnn_cli.messages import InputError
+from rcnn_cli.ops.conv import Geometry, finish
+from rcnn_cli.ops.kernels import Kernels
+
+Init = Callable[[Tensor], object]
+Norm = GroupNorm | Literal["frozen"] | None
+
+
+class Part(nn.Module):
+    """A module that calls kernels. `Detector.use` swaps in faster ones."""
+
+    kernels = Kernels()
+
+
+def xavier(weight: Tensor) -> None:
+    """Caffe2's, which goes by the inputs alone."""
+    bound = math.sqrt(3 / weight[0].numel())
+    nn.init.uniform_(weight, -bound, bound)
+
+
+def msra(weight: Tensor) -> None:
+    nn.init.normal_(weight, std=math.sqrt(2 * weight.shape[1] / weight.numel()))
+
+
+def normal(std: float) -> Init:
+    return lambda weight: nn.init.normal_(weight, std=std)
+
+
+class Conv(Part):
+    """A convolution, then a bias or a norm, then an optional skip connection and ReLU.
+
+    Batch norm cannot learn from two images, so a detector freezes it into a scale and a bias for each channel. The
+    scale is multiplied into the weights, which are far smaller than the feature map.
+    """
+
+    scale: Tensor | None
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        norm: Norm = None,
+        *,
+        relu: bool = False,
+        init: Init = xavier,
+        stride: int = 1,
+        dilation: int = 1,
+        groups: int = 1,
+    ) -> None:
+        super().__init__()
+        weight = torch.empty(outputs, inputs // groups, size, size)
+        init(weight)
+        self.weight = nn.Parameter(weight.contiguous(memory_format=torch.channels_last))
+        self.relu, padding = relu, dilation * (size // 2)
+        self.geometry = Geometry((stride, stride), (padding, padding), (dilation, dilation), groups)
+        self.norm = _group_norm(outputs, norm) if isinstance(norm, GroupNorm) else None
+        self.register_buffer("scale", torch.ones(outputs) if norm == "frozen" else None)
+        if norm is None:
+            self.bias = nn.Parameter(torch.zeros(outputs))
+        else:
+            self.register_buffer("bias", torch.zeros(outputs) if norm == "frozen" else None)
+
+    def folded_weight(self) -> Tensor:
+        return self.weight if self.scale is None else self.weight * self.scale[:, None, None, None]
+
+    def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        weight, bias = self.folded_weight().to(x.dtype), None if self.bias is None else self.bias.to(x.dtype)
+        if (norm := self.norm) is None:
+            return self.kernels.conv(x, weight, bias, self.geometry, skip, self.relu)
+        y = self.kernels.conv(x, weight, None, self.geometry, None, False)
+        y = F.group_norm(y, norm.num_groups, norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.eps)
+        return finish(y, skip, self.relu)
+
+    def settle(self, dtype: torch.dtype) -> None:
+        """Fold and convert once and for all, for a model that will learn no more."""
+        self.weight, self.scale = nn.Parameter(self.folded_weight().to(dtype), requires_grad=False), None
+
+
+def _group_norm(channels: int, options: GroupNorm) -> nn.GroupNorm:
+    key = "NUM_GROUPS" if options.NUM_GROUPS > 0 else "DIM_PER_GP"
+    divisor = getattr(options, key)
+    if channels % divisor:
+        raise InputError(f"GROUP_NORM.{key} ({divisor}) must divide every layer's channels, and one has {channels}.")
+    return nn.GroupNorm(divisor if key == "NUM_GROUPS" else channels // divisor, channels, options.EPSILON)
+
+
+class Linear(Part):
+    def __init__(self, inputs: int, outputs: int, init: Init | None) -> None:
+        """With no `init`, it starts as `nn.Linear` does."""
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.empty(outputs, inputs)), nn.Parameter(torch.zeros(outputs))
+        if init is not None:
+            init(self.weight)
+            return
+        for parameter in (self.weight, self.bias):
+            nn.init.uniform_(parameter, -(inputs**-0.5), inputs**-0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
+
+
+def conv_stack(inputs: int, width: int, count: int, norm: Norm, init: Init, dilation: int = 1) -> nn.Sequential:
+    """`count` 3x3 convolutions with ReLU."""
+    return nn.Sequential(
+        *(
+            Conv(width if index else inputs, width, 3, norm, relu=True, init=init, dilation=dilation)
+            for index in range(count)
+        )
+    )
+
+
+def by_anchor(maps: list[Tensor], width: int) -> Tensor:
+    """Each level's predictions [B, slots * width, H, W] as [B, A, width], in the order of the anchors."""
+    return torch.cat([level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, width) for level in maps], 1)

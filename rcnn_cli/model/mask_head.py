@@ -1,0 +1,62 @@
+"""The mask branch (Mask R-CNN section 3): a small map of each RoI that says which of its cells are the object."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rcnn_cli.config.parts import MASK_HEADS
+from rcnn_cli.config.schema import Config
+from rcnn_cli.model.box_head import BoxHead, Res5Trunk
+from rcnn_cli.model.layers import Conv, Part, conv_stack, msra, normal
+from rcnn_cli.model.pooler import Pooler
+from rcnn_cli.model.targets import MaskTargets
+from rcnn_cli.ops.losses import group_mean
+from rcnn_cli.ops.pyramid import Pyramid
+
+
+class MaskHead(Part):
+    convs: Callable[[Tensor], Tensor]
+
+    def __init__(self, config: Config, channels: int, box_head: BoxHead) -> None:
+        super().__init__()
+        self.config, options, kind = config, config.MRCNN, MASK_HEADS[config.MRCNN.ROI_MASK_HEAD]
+        init, width = msra if options.CONV_INIT == "MSRAFill" else normal(0.001), options.DIM_REDUCED
+        if kind.is_res5:
+            assert isinstance(box_head.trunk, Res5Trunk)
+            # A method and not the module, whose weights would then be stored under two names.
+            self.pool, self.convs, inputs = box_head.pool, box_head.trunk.res5.forward, box_head.trunk.channels
+        else:
+            norm = config.GROUP_NORM if kind.group_norm else None
+            self.pool, inputs = Pooler(config, options), width
+            self.convs = conv_stack(channels, width, kind.convs or 0, norm, init, options.DILATION)
+        self.upsample = nn.ConvTranspose2d(inputs, width, 2, stride=2)
+        init(self.upsample.weight)
+        nn.init.zeros_(self.upsample.get_parameter("bias"))
+        self.logits = Conv(width, config.MODEL.NUM_CLASSES if options.CLS_SPECIFIC_MASK else 1, 1, init=init)
+
+    def forward(self, pyramid: Pyramid, rois: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
+        """The logits of each RoI's own class, [B, R, M, M]. The other classes' are never computed."""
+        labels = labels.clamp(max=self.logits.weight.shape[0] - 1)
+        return self.kernels.on_rows(self._logits, valid, self.pool(pyramid, rois), labels)
+
+    def _logits(self, pooled: Tensor, labels: Tensor) -> Tensor:
+        x = self.convs(pooled).permute(0, 2, 3, 1)
+        # A 2x2 transposed convolution of stride 2 is a matrix that turns each cell into four.
+        matrix = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2).to(x.dtype)
+        cells = self.kernels.linear(x, matrix, self.upsample.get_parameter("bias").repeat(4).to(x.dtype)).relu()
+        weight, bias = (F.embedding(labels, part.view(part.shape[0], -1)) for part in self.logits.parameters())
+        logits = (cells.reshape(x.shape[0], -1, weight.shape[1]) @ weight[:, :, None].to(x.dtype))[
+            ..., 0
+        ].float() + bias
+        side = x.shape[1]
+        return logits.view(-1, side, side, 2, 2).transpose(2, 3).reshape(-1, 2 * side, 2 * side)
+
+    def losses(self, pyramid: Pyramid, targets: MaskTargets) -> dict[str, Tensor]:
+        logits = self(pyramid, targets.rois, targets.labels, targets.valid)
+        errors = F.binary_cross_entropy_with_logits(logits, targets.masks.float(), reduction="none").mean((2, 3))
+        loss = group_mean(
+            torch.where(targets.valid, errors, 0).sum(1), targets.valid.sum(1), self.config.TRAIN.IMS_PER_BATCH
+        )
+        return {"loss_mask": self.config.MRCNN.WEIGHT_LOSS_MASK * loss}

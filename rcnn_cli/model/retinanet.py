@@ -1,0 +1,93 @@
+"""RetinaNet (Lin et al. 2017): one stage, which classifies and moves every anchor."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.batches import Batch
+from rcnn_cli.model.detections import Detections, best_detections
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.model.layers import Conv, by_anchor, conv_stack, normal
+from rcnn_cli.model.rpn import best_of_each_level
+from rcnn_cli.model.targets import retina_targets
+from rcnn_cli.ops import boxes as box_ops
+from rcnn_cli.ops.anchors import AnchorGrid
+from rcnn_cli.ops.losses import box_loss, group_mean
+from rcnn_cli.ops.nms import suppression_limit
+
+
+class RetinaNet(Detector):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        options, width, init = config.RETINANET, self.fpn.channels, normal(0.01)
+        self.grid, self.class_count = AnchorGrid(config), config.MODEL.NUM_CLASSES - 1  # the background has no logit
+        self.box_count = self.class_count if options.CLASS_SPECIFIC_BBOX else 1
+        self.class_tower = conv_stack(width, width, options.NUM_CONVS, None, init)
+        self.box_tower = (
+            None if options.SHARE_CLS_BBOX_TOWER else conv_stack(width, width, options.NUM_CONVS, None, init)
+        )
+        self.classes = Conv(width, self.grid.slots * self.class_count, 3, init=init)
+        self.deltas = Conv(width, self.grid.slots * self.box_count * 4, 3, init=init)
+        # Starting every score low keeps the background from swamping the first steps (section 3.3).
+        nn.init.constant_(self.classes.get_parameter("bias"), -math.log(1 / options.PRIOR_PROB - 1))
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Logits [B, A, K - 1] and deltas [B, A, 1 or K - 1, 4]."""
+        logits, deltas = [], []
+        for level in self.features(batch):
+            hidden = self.class_tower(level)
+            logits.append(self.classes(hidden))
+            deltas.append(self.deltas(hidden if self.box_tower is None else self.box_tower(level)))
+        return by_anchor(logits, self.class_count), by_anchor(deltas, 4 * self.box_count).unflatten(2, (-1, 4))
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        config, options = self.config, self.config.RETINANET
+        targets = retina_targets(self.grid(*batch.pixels.shape[2:]), batch, config, self.kernels.match)
+        logits, deltas = self(batch)
+        deltas = box_ops.take(deltas, (targets.labels - 1).clamp(0, self.box_count - 1)[..., None])[:, :, 0].float()
+        classes = self.kernels.focal_loss(
+            logits, targets.labels, targets.counted, options.LOSS_ALPHA, options.LOSS_GAMMA
+        )
+        boxes = box_loss(deltas, targets.deltas, targets.labels > 0, options.BBOX_REG_BETA)
+        group = config.TRAIN.IMS_PER_BATCH if config.conventions.retina.divisor == "group" else 1
+        return {
+            "loss_cls": group_mean(classes, targets.positives, group),
+            "loss_bbox": group_mean(boxes, targets.positives, group) * options.BBOX_REG_WEIGHT,
+        }
+
+    def detect(self, batch: Batch) -> Detections:
+        logits, deltas = self(batch)
+        return self.select(logits, deltas, batch)
+
+    def select(self, logits: Tensor, deltas: Tensor, batch: Batch) -> Detections:
+        """Each level's best pairs of anchor and class, thinned by NMS within each class (section 4.1)."""
+        config, conventions = self.config, self.config.conventions
+        anchors = self.grid(*batch.pixels.shape[2:])
+        chosen, classes, scores = self._best_pairs(logits, anchors.counts)
+        passes = scores > config.RETINANET.INFERENCE_TH
+        if conventions.retina.coarsest_unfiltered:
+            passes = passes | (chosen >= sum(anchors.counts[:-1]))
+        deltas = box_ops.take(deltas.flatten(1, 2), chosen * self.box_count + classes.clamp(max=self.box_count - 1))
+        boxes = box_ops.decode(anchors.boxes[chosen], deltas.float(), config.BBOX_XFORM_CLIP)
+        boxes = box_ops.rescale(boxes, 1 / batch.scales[:, None], conventions.offset)
+        boxes = box_ops.clip(boxes, batch.own_sizes[:, None], conventions.offset)
+
+        apart = boxes + (classes * (batch.own_sizes.amax(1, keepdim=True) + 1))[..., None]  # no two classes overlap
+        kept = self.kernels.nms(apart, passes & (scores > 0), suppression_limit(config.TEST.NMS, conventions))
+        return best_detections(
+            boxes, torch.where(kept, scores, 0), classes + 1, config.TEST.DETECTIONS_PER_IM, scores[:, 0]
+        )
+
+    def _best_pairs(self, logits: Tensor, counts: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """Their anchors, classes (from 0) and scores, each [B, N] and best first."""
+        # A level's best pairs lie among as many anchors, ranked by their best class, which is a far shorter search.
+        limit, classes = self.config.RETINANET.PRE_NMS_TOP_N, self.class_count
+        anchors, real = best_of_each_level(logits.amax(2).float(), counts, limit)  # [B, levels, N]
+        scores = box_ops.take(logits, anchors.flatten(1)).float().sigmoid().view(*anchors.shape, classes)
+        scores = (scores * real[..., None]).flatten(2)
+        scores, pairs = scores.topk(min(limit, scores.shape[2]), dim=2)
+        scores, order = scores.flatten(1).sort(dim=1, descending=True)
+        chosen = anchors.gather(2, pairs // classes).flatten(1).gather(1, order)
+        return chosen, (pairs % classes).flatten(1).gather(1, order), scores

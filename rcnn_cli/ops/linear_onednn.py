@@ -1,0 +1,36 @@
+"""`F.linear` on a CPU through oneDNN, which PyTorch uses for convolutions but not for float32 matrix products.
+
+Those go to MKL, which takes twice as long on AMD's processors.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`a @ b + bias`, with no gradient."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
+    return result
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight.T, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), grad, (of_x, of_weight, of_bias) = ctx.saved_tensors, grads[0].contiguous(), ctx.needs_input_grad
+        return (
+            product(grad, weight) if of_x else None,
+            product(grad.T, x) if of_weight else None,
+            grad.sum(0) if of_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
+    return y.view(*x.shape[:-1], -1)

@@ -1,0 +1,24 @@
+"""Running a head on a padded list of RoIs."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+
+def on_every_row(head: Callable[..., Tensor], valid: Tensor, *inputs: Tensor) -> Tensor:
+    """`head` of `inputs` [B, R, ...], as [B, R, ...]. What it gives for a row that is not `valid` [B, R] is arbitrary."""
+    found = head(*(rows.flatten(0, 1) for rows in inputs))
+    return found.view(*valid.shape, *found.shape[1:])
+
+
+def on_valid_rows(head: Callable[..., Tensor], valid: Tensor, *inputs: Tensor) -> Tensor:
+    """The same with no work spent on padding. Its shapes depend on the data, which costs a CPU nothing."""
+    if valid.all():
+        return on_every_row(head, valid, *inputs)
+    needed = valid.flatten().clone()
+    needed[0] = True  # so that every weight has a gradient
+    places = needed.nonzero()[:, 0]
+    found = head(*(rows.flatten(0, 1).index_select(0, places) for rows in inputs))
+    return (
+        found.new_zeros(len(needed), *found.shape[1:]).index_copy(0, places, found).view(*valid.shape, *found.shape[1:])
+    )

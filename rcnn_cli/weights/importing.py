@@ -1,0 +1,156 @@
+"""Weights made by Detectron, Detectron2, torchvision and timm. The names of the tensors tell which."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+from rcnn_cli.config.conventions import IMAGENET_RGB
+from rcnn_cli.config.keys import KEYS, Settings
+from rcnn_cli.messages import InputError, first_few
+from rcnn_cli.weights import layouts, names, shapes
+from rcnn_cli.weights.detectron_cfg import saved_settings
+from rcnn_cli.weights.record import FEEDING, READING, Classes, Tensors, Weights
+
+# A classifier's last layer, and what can be made again from a config.
+_NOT_WEIGHTS = re.compile(
+    r"(fc|fc1000|pred|stem\.fc|linear)\.\w+|.*num_batches_tracked|.*cell_anchors.*|pixel_(mean|std)|.*loss_normalizer"
+)
+# torchvision's COCO_V1 detectors were trained with no epsilon in their norms, and only their checksums say so.
+_WITHOUT_EPSILON = ("258fb6c6", "bf2d0c1e", "eeacb38b")
+_EPSILON = 1e-5
+
+
+def imported(source: str, path: Path, theirs: Tensors, extras: dict[str, Any], epsilon: float) -> Weights:
+    """`extras` is what lay beside the tensors in the file. An `epsilon` under 0 stands for the source's own."""
+    try:
+        if any(name.endswith("conv1_w") for name in theirs):
+            return _from_detectron(source, theirs, extras)
+        if any(name.endswith("stem.conv1.weight") for name in theirs):
+            return _from_detectron2(source, theirs, extras, _EPSILON if epsilon < 0 else epsilon)
+        if "backbone.body.conv1.weight" in theirs or "conv1.weight" in theirs:
+            return _from_torchvision(source, theirs, _torchvision_epsilon(path) if epsilon < 0 else epsilon)
+    except (KeyError, RuntimeError, StopIteration, ValueError, IndexError, ZeroDivisionError) as error:
+        raise InputError(
+            f"{source} is not a whole ResNet or detector of a kind that is read here: {error!r}."
+        ) from error
+    raise InputError(
+        f"{source} is not from rcnn, Detectron, Detectron2, or a ResNet or detector of torchvision's or timm's. "
+        f"Its tensors are {first_few(list(theirs)) or 'none'}."
+    )
+
+
+def _from_detectron(source: str, blobs: Tensors, extras: dict[str, Any]) -> Weights:
+    theirs = {name: tensor for blob, tensor in blobs.items() if (name := names.dotted(blob))}
+    tensors, saved = _ours(theirs, names.detectron()), saved_settings(extras.get("cfg"))
+    assumed = {key: KEYS[key].default for key in FEEDING} | {"RESNETS.STRIDE_1X1": _is_msra(tensors)}
+    if not _is_detector(tensors):
+        return Weights(source, "Detectron", tensors, assumed)
+    decided = (
+        assumed | {"MODEL.CONVENTIONS": "detectron"} | {key: saved[key] for key in FEEDING + READING if key in saved}
+    )
+    config = (*shapes.detector_config(tensors), saved)
+    count = saved.get("MODEL.NUM_CLASSES", -1)
+    return Weights(
+        source,
+        "Detectron",
+        tensors,
+        decided,
+        config,
+        _classes(count - 1 if count > 1 else shapes.class_count(tensors) - 1),
+    )
+
+
+def _from_detectron2(source: str, theirs: Tensors, extras: dict[str, Any], epsilon: float) -> Weights:
+    tensors = layouts.background_first(_ours(theirs, names.detectron2(), epsilon))
+    is_grouped = shapes.body_settings(tensors)["RESNETS.NUM_GROUPS"] > 1
+    decided: Settings = {
+        "PIXEL_ORDER": "BGR",
+        "PIXEL_MEANS": theirs["pixel_mean"].flatten().tolist() if "pixel_mean" in theirs else (103.53, 116.28, 123.675),
+        "PIXEL_STDS": theirs["pixel_std"].flatten().tolist()
+        if "pixel_std" in theirs
+        else (57.375, 57.12, 58.395)
+        if is_grouped
+        else (1, 1, 1),
+        "RESNETS.STRIDE_1X1": _is_msra(tensors),
+    }
+    if extras.get("__author__") == "torchvision":  # written by Detectron2's converter
+        decided = dict(IMAGENET_RGB)
+    if not _is_detector(tensors):
+        return Weights(source, "Detectron2", tensors, decided)
+    decided |= {"MODEL.CONVENTIONS": "detectron2", **_torch_detector(samples=0)}
+    return Weights(
+        source,
+        "Detectron2",
+        tensors,
+        decided,
+        shapes.detector_config(tensors),
+        _classes(shapes.class_count(tensors) - 1),
+    )
+
+
+def _from_torchvision(source: str, theirs: Tensors, epsilon: float) -> Weights:
+    if "conv1.weight" in theirs:
+        return Weights(source, "torchvision", _ours(theirs, names.torchvision_resnet(), epsilon), dict(IMAGENET_RGB))
+    finest = 6 - shapes.count(theirs, r"backbone\.fpn\.inner_blocks\.\d(\.0)?\.weight")
+    tensors = _ours(theirs, names.torchvision_detector(finest), epsilon)
+    if later := [name for name in tensors if name.startswith(("backbone.fpn.", "rpn.head.", "roi_heads.", "head."))]:
+        raise InputError(
+            f"{source} has layers that torchvision's first Faster R-CNN, Mask R-CNN and RetinaNet lack: {first_few(later)}."
+        )
+    decided = {**IMAGENET_RGB, "MODEL.CONVENTIONS": "torchvision", **_torch_detector(samples=2)}
+    # Its RetinaNet has a logit for label 0 too, which some data sets use.
+    classes = _torchvision_classes(0 if "classes.weight" in tensors else 1, shapes.class_count(tensors) - 1)
+    return Weights(source, "torchvision", tensors, decided, shapes.detector_config(tensors), classes)
+
+
+def _ours(theirs: Tensors, table: names.Table, epsilon: float = _EPSILON) -> Tensors:
+    weights = {name: tensor for name, tensor in theirs.items() if not _NOT_WEIGHTS.fullmatch(name)}
+    return layouts.fc6_by_place(layouts.fold_batch_norms(layouts.renamed(weights, table), epsilon))
+
+
+def _torch_detector(samples: int) -> Settings:
+    return {
+        "FAST_RCNN.ROI_XFORM_SAMPLING_RATIO": samples,
+        "MRCNN.ROI_XFORM_SAMPLING_RATIO": samples,
+        "RETINANET.ASPECT_RATIOS": (0.5, 1.0, 2.0),
+        "FPN.COARSEST_STRIDE": 32,
+    }
+
+
+def _is_detector(tensors: Tensors) -> bool:
+    return any(f"{layer}.weight" in tensors for layer in ("rpn.conv", "box_head.classes", "classes"))
+
+
+def _is_msra(tensors: Tensors) -> bool:
+    """The first ResNets stride in the 1x1 convolution. The published ResNeXt and GroupNorm bodies do not."""
+    return shapes.body_settings(tensors)["RESNETS.NUM_GROUPS"] == 1 and "body.stem.norm.weight" not in tensors
+
+
+def _torchvision_epsilon(path: Path) -> float:
+    with path.open("rb") as file:
+        return 0.0 if hashlib.file_digest(file, "sha256").hexdigest().startswith(_WITHOUT_EPSILON) else _EPSILON
+
+
+def _coco_names() -> dict[int, str]:
+    """By category id."""
+    from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
+
+    slots = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
+    return {id: name for id, name in enumerate(slots) if id and name != "N/A"}
+
+
+def _classes(count: int) -> Classes:
+    if count == 80:
+        return Classes(tuple(_coco_names().values()), tuple(_coco_names()))
+    return Classes(
+        tuple(f"class_{label}" for label in range(1, count + 1)), tuple(range(1, count + 1)), are_known=False
+    )
+
+
+def _torchvision_classes(first: int, count: int) -> Classes:
+    ids = tuple(range(first, first + count))
+    if ids[-1] == 90:
+        coco = _coco_names()
+        return Classes(tuple(coco.get(id, f"unused_{id}") for id in ids), ids)
+    return Classes(tuple(f"class_{id}" for id in ids), ids, are_known=False)

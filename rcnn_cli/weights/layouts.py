@@ -1,0 +1,85 @@
+"""The few ways in which other tools lay out the same numbers."""
+
+import torch
+from torch import Tensor
+
+from rcnn_cli.weights.names import Table
+from rcnn_cli.weights.record import Tensors
+from rcnn_cli.weights.shapes import count, pooled_channels
+
+_FC6 = "box_head.trunk.fc6.weight"
+
+
+def renamed(theirs: Tensors, table: Table) -> Tensors:
+    """Under our names. One that the table lacks keeps its own, and so fits no model."""
+    split = {name: name.rpartition(".") for name in theirs}
+    ours = {
+        f"{table.get(layer, layer)}.{part}" if layer else part: theirs[name].float()
+        for name, (layer, _, part) in split.items()
+    }
+    if count(ours, r"box_head\.classes\.weight") and not count(ours, r"fpn\..*|box_head\.trunk\.fc6\.weight"):
+        return with_res5_in_head(ours)
+    return ours
+
+
+def with_res5_in_head(tensors: Tensors) -> Tensors:
+    return {name.replace("body.res5.", "box_head.trunk.res5."): tensor for name, tensor in tensors.items()}
+
+
+def fold_batch_norms(tensors: Tensors, epsilon: float) -> Tensors:
+    """Each batch norm as the scale and bias that it comes to once frozen."""
+    folded = dict(tensors)
+    for layer in [name.removesuffix(".norm.running_var") for name in tensors if name.endswith(".norm.running_var")]:
+        weight, bias, mean, variance = (
+            folded.pop(f"{layer}.norm.{part}") for part in ("weight", "bias", "running_mean", "running_var")
+        )
+        scale = weight * (variance + epsilon).rsqrt()
+        folded[f"{layer}.scale"], folded[f"{layer}.bias"] = (
+            scale,
+            bias + (folded.get(f"{layer}.bias", 0) - mean) * scale,
+        )
+    return folded
+
+
+def unfold_batch_norms(tensors: Tensors, epsilon: float) -> Tensors:
+    unfolded = dict(tensors)
+    for layer in [name.removesuffix(".scale") for name in tensors if name.endswith(".scale")]:
+        scale, bias = unfolded.pop(f"{layer}.scale"), unfolded.pop(f"{layer}.bias")
+        parts = {
+            "weight": scale,
+            "bias": bias,
+            "running_mean": torch.zeros_like(scale),
+            "running_var": torch.full_like(scale, 1 - epsilon),
+        }
+        unfolded |= {f"{layer}.norm.{part}": tensor for part, tensor in parts.items()}
+    return unfolded
+
+
+def fc6_by_place(tensors: Tensors) -> Tensors:
+    """Others flatten a pooled RoI by channel and then by place; we, the other way."""
+    return _swap_fc6(tensors, (pooled_channels(tensors), -1)) if _FC6 in tensors else tensors
+
+
+def fc6_by_channel(tensors: Tensors) -> Tensors:
+    return _swap_fc6(tensors, (-1, pooled_channels(tensors))) if _FC6 in tensors else tensors
+
+
+def _swap_fc6(tensors: Tensors, shape: tuple[int, int]) -> Tensors:
+    return tensors | {_FC6: tensors[_FC6].unflatten(1, shape).mT.flatten(1)}
+
+
+def background_first(tensors: Tensors) -> Tensors:
+    """Detectron2 puts the background's logit last, and gives it neither a box nor a mask."""
+
+    def after_zeros(rows: Tensor, count: int) -> Tensor:
+        return torch.cat([torch.zeros_like(rows[:count]), rows])
+
+    changed = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.startswith("box_head.classes."):
+            changed[name] = tensor.roll(1, 0)
+        elif name.startswith("box_head.deltas."):
+            changed[name] = after_zeros(tensor, 4)
+        elif name.startswith("mask_head.logits.") and len(tensor) + 1 == len(tensors["box_head.classes.bias"]):
+            changed[name] = after_zeros(tensor, 1)
+    return changed

@@ -1,0 +1,144 @@
+"""Putting weights into a model: all of them for inference, and those that carry over for training."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rcnn_cli.config.parts import body_of
+from rcnn_cli.data.coco import key
+from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.messages import InputError, counted, first_few, log
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.ops.anchors import anchor_levels
+from rcnn_cli.weights.layouts import with_res5_in_head
+from rcnn_cli.weights.record import Tensors, Weights
+from rcnn_cli.weights.shapes import body_settings
+
+_BY_CLASS = ("box_head.classes.", "box_head.deltas.", "mask_head.logits.", "classes.", "deltas.")
+_BY_ANCHOR = ("rpn.objectness.", "rpn.deltas.")
+_BODY = ("body.", "box_head.trunk.res5.")
+_OPTIONAL = (
+    "rpn.",
+    "box_head.",
+    "mask_head.",
+    "fpn.",
+    "body.res5.",
+    "class_tower.",
+    "box_tower.",
+    "classes.",
+    "deltas.",
+    "conv_fcn",
+    "kps_",
+)
+
+
+def load_whole(model: Detector, weights: Weights) -> None:
+    own = model.state_dict()
+    given = _placed(weights.tensors, own)
+    # A model may leave a whole head unused, such as the masks, but not a part of one that it has.
+    parts = {name.partition(".")[0] for name in own}
+    extra = [
+        name
+        for name in given
+        if name not in own and (name.partition(".")[0] in parts or not name.startswith(_OPTIONAL))
+    ]
+    _refuse_misfits(weights, own, given, list(own), [name for name in extra if not name.startswith("body.res5.")])
+    model.load_state_dict({name: given[name] for name in own})
+    log.info(f"Loaded a whole detector of {weights.maker}'s from {weights.source}.")
+
+
+def load_for_training(model: Detector, weights: Weights, classes: Sequence[str]) -> None:
+    """The body must fit. A layer that the weights lack, and one whose rows are other classes or anchors, starts afresh."""
+    own = model.state_dict()
+    given = _placed(weights.tensors, own)
+    shared = {name: tensor for name, tensor in given.items() if name in own}
+    kept = {
+        name: tensor
+        for name, tensor in shared.items()
+        if not name.startswith(_BY_CLASS) and not (name.startswith(_BY_ANCHOR) and tensor.shape != own[name].shape)
+    }
+    needed = [
+        name
+        for name in own
+        if name in kept or name.startswith("body.") or (name.startswith(_BODY) and not weights.is_detector)
+    ]
+    extra = [name for name in given if name not in own and (not name.startswith(_OPTIONAL))]
+    _refuse_misfits(weights, own, kept, needed, extra)
+
+    old = {name.casefold(): label for label, name in enumerate(weights.classes.names, 1)}
+    pairs = [(label, old[name.casefold()]) for label, name in enumerate(classes, 1) if name.casefold() in old]
+    slots = len(anchor_levels(model.config)[0].sizes) * len(anchor_levels(model.config)[0].ratios)
+    for name in shared:
+        if name.startswith(_BY_CLASS):
+            kept[name] = _with_rows(name, own[name], shared[name], pairs, (len(classes), len(old)), slots)
+    model.load_state_dict(kept, strict=False)
+    if not weights.is_detector:
+        log.info(f"Loaded a ResNet-{body_of(model.config).depth} body of {weights.maker}'s kind from {weights.source}.")
+        return
+    afresh = list(dict.fromkeys(name.rpartition(".")[0] for name in own if name not in kept))
+    log.info(
+        f"Loaded a detector of {weights.maker}'s from {weights.source}. It knows {len(pairs)} of the {counted(len(classes), 'class')}"
+        + (f"; {first_few(afresh)} start afresh." if afresh else ".")
+    )
+
+
+def _with_rows(
+    name: str, fresh: Tensor, trained: Tensor, pairs: list[tuple[int, int]], counts: tuple[int, int], slots: int
+) -> Tensor:
+    """`fresh`, with the rows of `trained` for each pair of a new label and the old one of that class."""
+    is_retina, width = name.startswith(("classes.", "deltas.")), 4 if "deltas." in name else 1
+    outer, first = (slots, 1) if is_retina else (1, 0)  # RetinaNet's rows go by anchor, and skip the background
+    if fresh.shape[1:] != trained.shape[1:]:
+        return fresh
+    if [len(fresh), len(trained)] != [
+        outer * (count + 1 - first) * width for count in counts
+    ]:  # not by class after all
+        return trained if trained.shape == fresh.shape else fresh
+    merged = fresh.reshape(outer, -1, width, *fresh.shape[1:]).clone()
+    rows = trained.reshape(outer, -1, width, *trained.shape[1:])
+    for new, old in pairs + ([(0, 0)] if pairs and not is_retina else []):
+        merged[:, new - first] = rows[:, old - first]
+    return merged.reshape(fresh.shape)
+
+
+def _placed(tensors: Tensors, own: Tensors) -> Tensors:
+    return with_res5_in_head(tensors) if any(name.startswith("box_head.trunk.res5.") for name in own) else tensors
+
+
+def _refuse_misfits(weights: Weights, own: Tensors, given: Tensors, needed: list[str], extra: list[str]) -> None:
+    misfits = []
+    for name in needed:
+        if name not in given:
+            misfits.append(f"{name} is missing")
+        elif given[name].shape != own[name].shape:
+            misfits.append(f"{name} is {list(given[name].shape)}, not {list(own[name].shape)}")
+        elif not torch.isfinite(given[name]).all():
+            misfits.append(f"{name} is not finite")
+    if misfits := misfits + [f"{name} has no place" for name in extra]:
+        raise InputError(f"{weights.source} does not fit the model: {first_few(misfits)}.\n{_advice(weights, misfits)}")
+
+
+def _advice(weights: Weights, misfits: list[str]) -> str:
+    if misfits[0].startswith("body.") and "body.res2.0.convs.1.weight" in weights.tensors:
+        return (
+            "Its body looks like "
+            + " ".join(f"{name} {value}" for name, value in body_settings(weights.tensors).items())
+            + "."
+        )
+    return "Give the config that it was trained with, with --cfg."
+
+
+def named_after(weights: Weights, dataset: Dataset) -> Weights:
+    """Weights that do not know their classes, with those of `dataset` if their maker would have numbered them so."""
+    classes = weights.classes
+    if classes.are_known:
+        return weights
+    by_id = {key(id): name for id, name in dataset.categories}
+    in_order = tuple(dict.fromkeys(by_id.values())) if weights.maker == "Detectron" else dataset.classes
+    if len(in_order) == len(classes.names):
+        return weights._replace(classes=classes._replace(names=in_order))
+    if weights.maker == "torchvision" and by_id.keys() <= set(classes.ids):  # its labels are often the ids themselves
+        names = tuple(by_id.get(id, name) for id, name in zip(classes.ids, classes.names))
+        return weights._replace(classes=classes._replace(names=names))
+    return weights

@@ -1,0 +1,37 @@
+"""Weights from any source, under our names and with what it takes to use them rightly."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rcnn_cli.config.keys import Settings
+from rcnn_cli.data.dataset import Id
+
+Tensors = dict[str, Tensor]
+
+# How a network is fed. Getting one of these wrong loads without error, and costs accuracy.
+FEEDING = ("PIXEL_ORDER", "PIXEL_MEANS", "PIXEL_STDS", "RESNETS.STRIDE_1X1")
+# What a detector's outputs mean.
+READING = ("MODEL.CONVENTIONS", "MODEL.BBOX_REG_WEIGHTS")
+NETWORK_SECTIONS = ("MODEL.", "RESNETS.", "GROUP_NORM.", "FPN.", "RPN.", "FAST_RCNN.", "MRCNN.", "RETINANET.")
+
+
+class Classes(NamedTuple):
+    """A detector's classes from label 1 on, and the category id that each had in its training data."""
+
+    names: tuple[str, ...] = ()
+    ids: tuple[Id, ...] = ()
+    are_known: bool = True  # otherwise the names are made up
+
+
+class Weights(NamedTuple):
+    source: str
+    maker: str  # rcnn, Detectron, Detectron2 or torchvision
+    tensors: Tensors
+    decided: Settings  # these overrule a config file
+    config: tuple[Settings, ...] = ()  # the layers of a config for it, where the user gives none; empty for a body
+    classes: Classes = Classes()
+
+    @property
+    def is_detector(self) -> bool:
+        return bool(self.config)
