@@ -135,7 +135,8 @@ class Solver(Section, frozen=True):
     WARM_UP_FACTOR: Annotated[Fraction, about("Share of the rate that warm-up starts at.")] = 1 / 3
     WARM_UP_METHOD: Annotated[Literal["linear", "constant"], about("Whether that share rises to 1.")] = "linear"
 
-    MOMENTUM: Annotated[float, Meta(ge=0, lt=1), about("Momentum of SGD.")] = 0.9
+    OPTIMIZER: Annotated[Literal["sgd", "adamw"], about("AdamW wants about a fiftieth of SGD's rate.")] = "sgd"
+    MOMENTUM: Annotated[float, Meta(ge=0, lt=1), about("Momentum of SGD, or AdamW's first beta.")] = 0.9
     SCALE_MOMENTUM: Annotated[bool, about("When the rate jumps, scale the velocity with it.")] = True
     SCALE_MOMENTUM_THRESHOLD: Annotated[float, Meta(ge=1), about("A change by more than this factor is a jump.")] = 1.1
     WEIGHT_DECAY: Annotated[NonNegative, about("L2 penalty on weights.")] = 0.0005

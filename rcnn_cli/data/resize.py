@@ -48,4 +48,4 @@ def interpolate(pixels: Tensor, to: Fit, rule: Resize) -> Tensor:
         pixels[None].permute(0, 3, 1, 2).float(), asked, False, scale_y, scale_x
     )
     resized = resized[0].permute(1, 2, 0)[:height, :width]
-    return resized.round() if rule == "eight_bit" else resized
+    return (resized + 0.5).floor_() if rule == "eight_bit" else resized

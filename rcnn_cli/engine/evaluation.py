@@ -77,12 +77,12 @@ def _detect_share(
             if should_stop():
                 return None
             for slot, each in zip(plan.slots, some):
-                found[slot.image] = _in_file_frame(each, dataset, slot.image, config), each.top_score
+                found[slot.image] = in_file_frame(each, dataset, slot.image, config), each.top_score
             bar.update(len(some))
     return found
 
 
-def _in_file_frame(found: Found, dataset: Dataset, image: int, config: Config) -> Results:
+def in_file_frame(found: Found, dataset: Dataset, image: int, config: Config) -> Results:
     scale, count = dataset.images.box_scales[image], len(found.scores)
     boxes = found.boxes / np.tile(scale, 2)
     masks = np.zeros(count, TEXT)

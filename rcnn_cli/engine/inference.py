@@ -62,10 +62,10 @@ class Inference:
             with torch.no_grad():
                 queued = Later(*self._detect(self.feed(packed)))
             if waiting is not None:
-                yield _by_image(Detections(*waiting.read()))
+                yield by_image(Detections(*waiting.read()))
             waiting = queued
         if waiting is not None:
-            yield _by_image(Detections(*waiting.read()))
+            yield by_image(Detections(*waiting.read()))
 
     def _detect(self, batch: Batch) -> tuple[Tensor, ...]:
         try:
@@ -83,7 +83,7 @@ class Inference:
         return tuple(torch.cat(parts) for parts in zip(*halves))
 
 
-def _by_image(detections: Detections) -> list[Found]:
+def by_image(detections: Detections) -> list[Found]:
     boxes, scores, labels, valid, top_scores, masks = (tensor.numpy() for tensor in detections)
     valid = valid & np.isfinite(boxes).all(2)
     return [

@@ -9,7 +9,7 @@ from rcnn_cli.data.batches import Batch
 from rcnn_cli.engine.graphs import Function, Graphs, Later
 from rcnn_cli.engine.parameters import FlatParameters
 from rcnn_cli.engine.runtime import Runtime, is_out_of_memory
-from rcnn_cli.engine.solver import Solver
+from rcnn_cli.engine.solver import SOLVERS
 from rcnn_cli.engine.team import Team
 from rcnn_cli.messages import RunError, counted, log
 from rcnn_cli.model.detector import Detector
@@ -30,7 +30,7 @@ class Step:
     def __init__(self, model: Detector, runtime: Runtime, team: Team, flag_count: int = 0) -> None:
         self.model, self.config, self.team = model.to(runtime.device).use(runtime.kernels), model.config, team
         self.parameters = FlatParameters(model)
-        self.solver = Solver(self.parameters, self.config)
+        self.solver = SOLVERS[self.config.SOLVER.OPTIMIZER](self.parameters, self.config)
         # The losses and flags follow the gradient in one buffer, so that one exchange carries them all.
         sizes = [len(self.parameters.flat), len(TERMS), flag_count]
         self.buffer = self.parameters.flat.new_zeros(sum(sizes))

@@ -56,6 +56,7 @@ def _unless_torch(init: Init, config: Config) -> Init | None:
 
 class BoxHead(Part):
     delta_weights: Tensor
+    score_threshold: Tensor  # a buffer, so that it has a name in an exported graph
 
     def __init__(self, config: Config, channels: int) -> None:
         super().__init__()
@@ -66,6 +67,7 @@ class BoxHead(Part):
         self.classes = Linear(self.trunk.channels, model.NUM_CLASSES, _unless_torch(normal(0.01), config))
         self.deltas = Linear(self.trunk.channels, 4 * boxes, _unless_torch(normal(0.001), config))
         self.register_buffer("delta_weights", torch.tensor(model.BBOX_REG_WEIGHTS), persistent=False)
+        self.register_buffer("score_threshold", torch.tensor([config.TEST.SCORE_THRESH]), persistent=False)
 
     def forward(self, pyramid: Pyramid, rois: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [B, R, K] and weighted deltas [B, R, K or 2, 4]."""
@@ -92,7 +94,7 @@ class BoxHead(Part):
         logits, deltas = self(pyramid, proposals.boxes, proposals.valid)
         scores = logits.softmax(2) * proposals.valid[..., None]
         boxes = self.moved(proposals.boxes, deltas, batch).expand(-1, -1, scores.shape[2] - 1, -1)
-        return select_detections(boxes.transpose(1, 2), scores[..., 1:].transpose(1, 2), self.config, self.kernels.nms)
+        return select_detections(boxes.transpose(1, 2), scores[..., 1:].transpose(1, 2), self.score_threshold, self.config, self.kernels.nms)
 
     def moved(self, rois: Tensor, deltas: Tensor, batch: Batch) -> Tensor:
         """Each RoI's box for each class but the background, in the picture's own pixels."""

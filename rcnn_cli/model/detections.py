@@ -32,11 +32,11 @@ def best_detections(boxes: Tensor, scores: Tensor, labels: Tensor, count: int, t
     )
 
 
-def select_detections(boxes: Tensor, scores: Tensor, config: Config, nms: Nms) -> Detections:
+def select_detections(boxes: Tensor, scores: Tensor, threshold: Tensor | float, config: Config, nms: Nms) -> Detections:
     """Threshold and thin each class's `boxes` [B, K - 1, R, 4] by their `scores` [B, K - 1, R], then keep the best."""
     test, conventions, top_score = config.TEST, config.conventions, scores.amax((1, 2))
     large_enough = (box_ops.sides(boxes) >= conventions.smallest_detection).all(3)
-    scores = torch.where((scores > test.SCORE_THRESH) & large_enough, scores, 0)
+    scores = torch.where((scores > threshold) & large_enough, scores, 0)
     count = min(test.DETECTIONS_PER_IM, scores.shape[2])  # no class can place more
     if test.SOFT_NMS.ENABLED:
         picks, kept_scores = soft_nms(boxes, scores, count, test.SOFT_NMS, test.NMS)

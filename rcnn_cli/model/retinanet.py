@@ -19,6 +19,8 @@ from rcnn_cli.ops.nms import suppression_limit
 
 
 class RetinaNet(Detector):
+    score_threshold: Tensor  # a buffer, so that it has a name in an exported graph
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         options, width, init = config.RETINANET, self.fpn.channels, normal(0.01)
@@ -30,6 +32,7 @@ class RetinaNet(Detector):
         )
         self.classes = Conv(width, self.grid.slots * self.class_count, 3, init=init)
         self.deltas = Conv(width, self.grid.slots * self.box_count * 4, 3, init=init)
+        self.register_buffer("score_threshold", torch.tensor([options.INFERENCE_TH]), persistent=False)
         # Starting every score low keeps the background from swamping the first steps (section 3.3).
         nn.init.constant_(self.classes.get_parameter("bias"), -math.log(1 / options.PRIOR_PROB - 1))
 
@@ -66,7 +69,7 @@ class RetinaNet(Detector):
         config, conventions = self.config, self.config.conventions
         anchors = self.grid(*batch.pixels.shape[2:])
         chosen, classes, scores = self._best_pairs(logits, anchors.counts)
-        passes = scores > config.RETINANET.INFERENCE_TH
+        passes = scores > self.score_threshold
         if conventions.retina.coarsest_unfiltered:
             passes = passes | (chosen >= sum(anchors.counts[:-1]))
         deltas = box_ops.take(deltas.flatten(1, 2), chosen * self.box_count + classes.clamp(max=self.box_count - 1))
