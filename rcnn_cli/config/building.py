@@ -37,7 +37,7 @@ def build(*layers: Settings) -> Config:
         settings |= layer
         settings |= {relative: KEYS[relative].default for outright, relative in RELATIVE.items() if outright in layer}
     conventions = CONVENTIONS[settings.get("MODEL.CONVENTIONS", KEYS["MODEL.CONVENTIONS"].default)]
-    settings = conventions.defaults | settings
+    settings = _without_superseded(conventions.defaults | settings)
     if settings.get("MODEL.FASTER_RCNN") or settings.get("MODEL.RPN_ONLY"):
         settings["RPN.RPN_ON"] = True
     if settings.get("RPN.RPN_ON") or settings.get("RETINANET.RETINANET_ON"):
@@ -50,8 +50,11 @@ def build(*layers: Settings) -> Config:
 
 def settings_of(config: Config) -> Settings:
     """The layer that builds `config` again."""
-    settings = flatten(config)
-    return {name: value for name, value in settings.items() if not (name in RELATIVE and settings[RELATIVE[name]])}
+    return _without_superseded(flatten(config))
+
+
+def _without_superseded(settings: Settings) -> Settings:
+    return {name: value for name, value in settings.items() if not (name in RELATIVE and settings.get(RELATIVE[name]))}
 
 
 def updated(config: Config, changes: Settings) -> Config:

@@ -1,6 +1,7 @@
 """Settings from YAML files and from the command line."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from rcnn_cli.files.reading import read_bytes
 from rcnn_cli.messages import InputError, log
 
 MAX_YAML_BYTES = 1 << 20
+MAX_YAML_VALUES = 100_000  # with every alias written out
 MAX_BASES = 32
 
 _CHECKOUT = Path(__file__).parents[2]
@@ -24,15 +26,15 @@ def shipped_configs() -> dict[str, Path]:
 
 def read_layers(source: str) -> list[Settings]:
     """The settings of a file or shipped config and of each `_BASE_` under it, the lowest first."""
-    chain = [_find(source, Path(), "--cfg")]
-    layers = [_read_file(chain[0])]
+    files = [_find(source, Path(), "--cfg")]
+    layers = [_read_file(files[0])]
     while (base := layers[0].pop("_BASE_", None)) is not None:
-        path = _find(str(base), chain[-1].parent, f"{chain[-1]}: _BASE_", chain[-1])
-        if len(chain) > MAX_BASES or any(path.samefile(earlier) for earlier in chain):
+        path = _find(str(base), files[-1].parent, f"{files[-1]}: _BASE_", files[-1])
+        if len(files) > MAX_BASES or any(path.samefile(earlier) for earlier in files):
             raise InputError(
-                f"_BASE_ goes in a circle or over {MAX_BASES} deep: {' -> '.join(map(str, [*chain, path]))}"
+                f"_BASE_ goes in a circle or over {MAX_BASES} deep: {' -> '.join(map(str, [*files, path]))}"
             )
-        chain.append(path)
+        files.append(path)
         layers.insert(0, _read_file(path))
     return layers
 
@@ -67,17 +69,30 @@ def _read_file(path: Path) -> Settings:
     settings: Settings = {}
     try:
         loader = yaml.SafeLoader(read_bytes(path, MAX_YAML_BYTES))
-        for name, node in _entries(loader.get_single_node(), "", path):
+        for name, node in _entries(parsed(loader), "", path):
             origin = f"{path}, line {node.start_mark.line + 1}"
             value = loader.construct_object(node, deep=True)
             entry = {name: value} if name == "_BASE_" else _setting(name, value, origin)
             if name in settings and settings[name] != entry[name]:
                 raise InputError(f"{origin}: {name} is set twice, to different values. Remove one.")
             settings |= entry
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply to be a config.") from error
+    except (yaml.YAMLError, ValueError) as error:
         reason = str(error).replace('"<byte string>"', path.name)
         raise InputError(f"{path} is not valid YAML: {reason}") from error
     return settings
+
+
+def parsed(loader: yaml.SafeLoader) -> yaml.Node | None:
+    """A few lines of aliases can stand for billions of values, so they are counted before any is built."""
+    waiting = [root := loader.get_single_node()]
+    for node in waiting:
+        if isinstance(node, yaml.CollectionNode):
+            waiting += chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        if len(waiting) > MAX_YAML_VALUES:
+            raise ValueError(f"with its aliases written out it has over {MAX_YAML_VALUES:,} values, which is the limit")
+    return root
 
 
 def _entries(node: yaml.Node | None, prefix: str, path: Path) -> Iterator[tuple[str, yaml.Node]]:

@@ -63,6 +63,11 @@ def key(id: Id) -> Id:
     return id  # 1 and 1.0 are already equal, and hash alike
 
 
+def sort_key(id: Id) -> tuple[bool, Id]:
+    """Numbers first, then text."""
+    return isinstance(key(id), str), key(id)
+
+
 def look_up(ids: Sequence[Id | None], places: dict[Id, int]) -> Array:
     """The place of each id in `places`, whose own are keys; -1 for one that it lacks."""
     distinct = {id: -1 if id is None else places.get(key(id), -1) for id in set(ids)}
@@ -139,7 +144,7 @@ def _classes(
     findings.group("error", source, clashes, "id", "given to several categories", "Give each an id of its own.")
     merged = [name for name, count in Counter(chain.from_iterable(names.values())).items() if count > 1]
     findings.group("warning", source, merged, "name", "given to several categories", "Each name is one class.")
-    by_id = sorted(categories, key=lambda category: (isinstance(key(category[0]), str), key(category[0])))
+    by_id = sorted(categories, key=lambda category: sort_key(category[0]))
     return tuple(dict.fromkeys(name for _, name in by_id)), categories
 
 

@@ -40,7 +40,10 @@ def export_onnx(model: Detector, classes: Classes, path: Path) -> dict[str, Any]
     with warnings.catch_warnings(action="ignore"):
         graph = onnx_model(model)
     labels = dict(enumerate(classes.names, 1))
-    facts = {"classes": json.dumps(["__background__", *classes.names], ensure_ascii=False), "category_ids": json.dumps([None, *classes.ids])}
+    facts = {
+        "classes": json.dumps(["__background__", *classes.names], ensure_ascii=False),
+        "category_ids": json.dumps([None, *classes.ids]),
+    }
     for key, value in (facts | {"image": f"uint8 RGB [height, width, 3], of {SIZES}"}).items():
         graph.metadata_props.add(key=key, value=value)
     content = graph.SerializeToString()
@@ -78,7 +81,11 @@ def _check(graph: Any, model: Detector) -> tuple[float, float]:
     for constant in graph.graph.initializer:
         if constant.name.endswith(_THRESHOLD):
             constant.CopyFrom(onnx.numpy_helper.from_array(np.zeros(constant.dims, np.float32), constant.name))
-    session, test, errors = onnxruntime.InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"]), config.TEST, []
+    session, test, errors = (
+        onnxruntime.InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"]),
+        config.TEST,
+        [],
+    )
     for width, height in ((1.7, 1.3), (0.6, 0.8), (2.1, 0.7)):
         picture = _blotches(round(width * test.SCALE) + 1, round(height * test.SCALE) + 1)
         example = example_of(as_picture(picture), Slot(0, test.SCALE, test.MAX_SIZE), config)
@@ -98,7 +105,9 @@ def _errors(ours: Found, theirs: list[Array]) -> tuple[float, float]:
     if masks:
         agree &= np.abs(ours.soft_masks[best, None] - masks[0]).mean((2, 3)) < 5e-3
     if not len(agree) or agree.any(1).mean() < 0.8:  # NMS may settle a close call the other way
-        raise RunError(f"The ONNX model gives only {agree.any(1).sum()} of our {len(agree)} best detections, so it was not written.")
+        raise RunError(
+            f"The ONNX model gives only {agree.any(1).sum()} of our {len(agree)} best detections, so it was not written."
+        )
     rows = np.flatnonzero(agree.any(1))
     nearest = np.where(agree, box_errors, np.inf).argmin(1)[rows]
     return float(box_errors[rows, nearest].max()), float(score_errors[rows, nearest].max())

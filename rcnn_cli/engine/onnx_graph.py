@@ -144,10 +144,17 @@ def _nms(boxes: Any, valid: Any, limit: float) -> Any:
     """ONNX's operator wants scores and gives indices, so each box scores by its place."""
     count = op.Shape(valid, start=-1)
     lists = op.Reshape(valid, op.Concat(op.Constant(value_ints=[-1, 1]), count, axis=0))
-    places = op.Cast(op.Range(op.Squeeze(count), op.Constant(value_int=0), op.Constant(value_int=-1)), to=onnx.TensorProto.FLOAT)
+    places = op.Cast(
+        op.Range(op.Squeeze(count), op.Constant(value_int=0), op.Constant(value_int=-1)), to=onnx.TensorProto.FLOAT
+    )
     scores = op.Mul(op.Cast(lists, to=onnx.TensorProto.FLOAT), places)
     limits = op.Constant(value_floats=[limit]), op.Constant(value_floats=[0.5])
-    picks = op.NonMaxSuppression(op.Reshape(boxes, op.Concat(op.Constant(value_ints=[-1]), op.Shape(boxes, start=-2), axis=0)), scores, count, *limits)
+    picks = op.NonMaxSuppression(
+        op.Reshape(boxes, op.Concat(op.Constant(value_ints=[-1]), op.Shape(boxes, start=-2), axis=0)),
+        scores,
+        count,
+        *limits,
+    )
     kept = op.ScatterND(op.And(lists, op.Not(lists)), picks, op.GatherND(lists, picks))
     return op.Reshape(kept, op.Shape(valid))
 
@@ -187,7 +194,11 @@ def onnx_model(model: Detector) -> onnx.ModelProto:
     canvas = {2: step * height, 3: step * width} if step > 1 else dict.fromkeys((2, 3), torch.export.Dim.AUTO)
     with torch.no_grad():
         traced = torch.export.export(
-            _Network(model).eval(), example, dynamic_shapes=(canvas, None, None, None), strict=False, prefer_deferred_runtime_asserts_over_guards=True
+            _Network(model).eval(),
+            example,
+            dynamic_shapes=(canvas, None, None, None),
+            strict=False,
+            prefer_deferred_runtime_asserts_over_guards=True,
         )
     program = torch.onnx.export(
         traced,
@@ -201,4 +212,11 @@ def onnx_model(model: Detector) -> onnx.ModelProto:
     network = program.model_proto
     for node in network.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of this machine
-    return onnx.compose.merge_models(_feeding(config, network.ir_version), network, [(name, name) for name in _BETWEEN], outputs=output_names(config), name="detector", producer_name="rcnn")
+    return onnx.compose.merge_models(
+        _feeding(config, network.ir_version),
+        network,
+        [(name, name) for name in _BETWEEN],
+        outputs=output_names(config),
+        name="detector",
+        producer_name="rcnn",
+    )

@@ -72,7 +72,9 @@ class AdamW(Solver):
 
     def _update(self, kind: Kind, gradient: Tensor, skip: Tensor | None, iteration: int) -> None:
         rate, decay = self._rate_and_decay(kind, iteration)
-        weights, gradients, means, squares = self._parts(kind, self.parameters.flat, gradient, self.velocity, self.squares)
+        weights, gradients, means, squares = self._parts(
+            kind, self.parameters.flat, gradient, self.velocity, self.squares
+        )
         adamw(
             weights,
             gradients,

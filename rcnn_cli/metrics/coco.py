@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import hotcoco
 import numpy as np
 
+from rcnn_cli.data.coco import sort_key
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.masks import as_rle, parse_mask
 from rcnn_cli.data.results import Results
@@ -47,20 +48,20 @@ def scored_objects(dataset: Dataset, task: Task) -> Dataset:
 
 
 def evaluator(dataset: Dataset, results: Results, task: Task, limit: int) -> hotcoco.COCOeval:
-    """Every id is a row number plus one: the file's own may be 0, repeated or text, which the scorers get wrong."""
-    objects = dataset.objects
+    """Every id is made anew, from 1: the file's own may be 0, repeated or text, which the scorers get wrong."""
+    objects, ids = dataset.objects, _image_ids(dataset)
     truth = hotcoco.COCO.from_arrays(
         *_listings(dataset),
-        objects.images + 1,
+        ids[objects.images],
         objects.labels,
         objects.boxes_xywh,
         area=objects.areas,
         iscrowd=objects.is_crowd,
         segmentation=list(_true_masks(dataset)) if task == "segm" else None,
     )
-    rows = np.column_stack([results.images + 1, results.boxes_xywh, results.scores, results.labels])
+    rows = np.column_stack([ids[results.images], results.boxes_xywh, results.scores, results.labels])
     found = truth.load_res(rows, segmentation=list(results.rles(dataset.images.frames)) if task == "segm" else None)
-    if task == "segm":
+    if results.masks.any():
         found.update_anns(ids=np.arange(len(results)) + 1, area=results.areas)
     scorer = hotcoco.COCOeval(truth, found, task)
     scorer.params.max_dets = _limits(limit)
@@ -89,7 +90,7 @@ def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) 
     objects = dataset.objects
     truth, found = (
         {
-            "image_id": (table.images + 1).tolist(),
+            "image_id": _image_ids(dataset)[table.images].tolist(),
             "category_id": table.labels.tolist(),
             "bbox": table.boxes_xywh.tolist(),
             "area": table.areas.tolist(),
@@ -105,13 +106,22 @@ def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) 
         return curves_of(scorer)
 
 
+def _image_ids(dataset: Dataset) -> Array:
+    """In the order of the file's own, by which pycocotools ranks detections of equal score."""
+    keys = [sort_key(id) for id in dataset.images.own_ids()]
+    return np.argsort(sorted(range(len(keys)), key=keys.__getitem__)) + 1
+
+
 def _limits(limit: int) -> list[int]:
     return [1, min(10, limit), limit]
 
 
 def _listings(dataset: Dataset) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     frames = dataset.images.frames.round().astype(int).tolist()
-    images = [{"id": id, "width": width, "height": height} for id, (width, height) in enumerate(frames, 1)]
+    images = [
+        {"id": id, "width": width, "height": height}
+        for id, (width, height) in zip(_image_ids(dataset).tolist(), frames)
+    ]
     return images, [{"id": label, "name": str(label)} for label in range(1, len(dataset.classes) + 1)]
 
 

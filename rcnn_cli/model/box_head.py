@@ -94,7 +94,9 @@ class BoxHead(Part):
         logits, deltas = self(pyramid, proposals.boxes, proposals.valid)
         scores = logits.softmax(2) * proposals.valid[..., None]
         boxes = self.moved(proposals.boxes, deltas, batch).expand(-1, -1, scores.shape[2] - 1, -1)
-        return select_detections(boxes.transpose(1, 2), scores[..., 1:].transpose(1, 2), self.score_threshold, self.config, self.kernels.nms)
+        return select_detections(
+            boxes.transpose(1, 2), scores[..., 1:].transpose(1, 2), self.score_threshold, self.config, self.kernels.nms
+        )
 
     def moved(self, rois: Tensor, deltas: Tensor, batch: Batch) -> Tensor:
         """Each RoI's box for each class but the background, in the picture's own pixels."""

@@ -8,11 +8,10 @@ from torch import Tensor
 from rcnn_cli.ops.matching import Matches
 
 BLOCK = 1024
-Box = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
 
 
 @triton.jit
-def load_boxes(boxes: tl.tensor, rows: tl.tensor, present: tl.tensor) -> Box:
+def load_boxes(boxes: tl.tensor, rows: tl.tensor, present: tl.tensor) -> tl.tuple:
     """The coordinates of `rows`; an absent box has no area."""
     at = boxes + rows * 4
     return (
@@ -24,7 +23,7 @@ def load_boxes(boxes: tl.tensor, rows: tl.tensor, present: tl.tensor) -> Box:
 
 
 @triton.jit
-def box_iou(a: Box, b: Box) -> tl.tensor:
+def box_iou(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     """`boxes.iou` bit for bit, if launched with enable_fp_fusion=False. Ties and thresholds depend on that."""
     width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
     height = tl.maximum(tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]), 0.0)

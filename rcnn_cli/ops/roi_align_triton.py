@@ -43,7 +43,7 @@ def _share(
 
 
 @triton.jit
-def _reach(low: tl.tensor, high: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _reach(low: tl.tensor, high: tl.tensor, size: tl.tensor) -> tl.tuple:
     """The first and last cell that a window can read along one axis."""
     first = tl.minimum(tl.maximum(low, 0.0), size - 1.0)
     last = tl.minimum(tl.maximum(high, 0.0) + 1, size - 1.0)

@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 from rcnn_cli.config.keys import SECTIONS, Settings, checked
-from rcnn_cli.config.reading import MAX_YAML_BYTES
+from rcnn_cli.config.reading import MAX_YAML_BYTES, parsed
 from rcnn_cli.messages import InputError
 from rcnn_cli.weights.checkpoints import PLACES
 from rcnn_cli.weights.record import NETWORK_SECTIONS
@@ -37,7 +37,8 @@ def saved_settings(text: object) -> Settings:
     tree = text
     if isinstance(text, str | bytes) and len(text) <= MAX_YAML_BYTES:
         with suppress(yaml.YAMLError, ValueError, LookupError, TypeError, RecursionError):
-            tree = yaml.load(text, _Loader)
+            loader = _Loader(text)
+            tree = (root := parsed(loader)) and loader.construct_object(root, deep=True)
     if not isinstance(tree, dict) or not tree:
         return {}
     settings: Settings = {"MODEL.BBOX_REG_WEIGHTS": (1.0, 1.0, 1.0, 1.0)}  # what models from before that key used

@@ -37,7 +37,9 @@ def test_training_has_the_stated_outcome(name, rcnn):
     assert [word for word in case["must_name"] if word.lower() not in said] == []
     if case["outcome"] != "refused":
         summary = rcnn("check", *arguments, "--json").json["train"]
-        assert [summary[key] for key in ("images", "boxes", "classes")] == [case[key] for key in ("images", "boxes", "classes")]
+        assert [summary[key] for key in ("images", "boxes", "classes")] == [
+            case[key] for key in ("images", "boxes", "classes")
+        ]
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if "pixel_tolerance" in case])
@@ -47,7 +49,9 @@ def test_the_same_pictures_and_boxes_are_loaded(name, rcnn, tmp_path):
     scales = np.tile(ours.images.box_scales[ours.objects.images], 2)
     assert_allclose(corners(ours.objects.boxes_xywh) * scales, corners(clean.objects.boxes_xywh), atol=0.01)
     for path, upright, reference in zip(ours.images.paths, ours.images.upright, clean.images.paths, strict=True):
-        pixels, expected = (np.asarray(picture.image, float) for picture in (read_picture(path, upright), read_picture(reference)))
+        pixels, expected = (
+            np.asarray(picture.image, float) for picture in (read_picture(path, upright), read_picture(reference))
+        )
         assert np.abs(pixels - expected).mean() <= CASES[name]["pixel_tolerance"]
     val = files(name)[1]
     perfect = [row | {"score": 1} for row in json.loads(val.read_bytes())["annotations"]]

@@ -47,7 +47,10 @@ def test_the_training_list(name, tmp_path):
     (tmp_path / "a.json").write_text(str(case["coco"]))
     config = build(case.settings, {"TRAIN.IMS_PER_BATCH": 1})
     dataset = for_training(read_coco(tmp_path / "a.json", Findings()), config, Findings())
-    ids, names = dataset.images.own_ids(), {each["id"]: each["name"] for each in json.loads(str(case["coco"]))["categories"]}
+    ids, names = (
+        dataset.images.own_ids(),
+        {each["id"]: each["name"] for each in json.loads(str(case["coco"]))["categories"]},
+    )
     order = TrainingOrder(dataset.images.sizes, config)
     seen = [order(iteration).slots[0] for iteration in range(len(case["flipped"]))]
     assert sorted((ids[slot.image], slot.flipped) for slot in seen) == sorted(zip(case["image_ids"], case["flipped"]))

@@ -26,7 +26,11 @@ def minibatch(case, folder, ids=None, flipped=None, **settings):
     _, cfg, _, data = case.arguments(folder)
     request = Request(tuple(read_layers(str(cfg))), data_settings(data) | settings)
     dataset, plan, config = pick(request.build(), request, ids or image_ids(case), None)
-    slots = plan.slots if flipped is None else [slot._replace(flipped=bool(flip)) for slot, flip in zip(plan.slots, flipped)]
+    slots = (
+        plan.slots
+        if flipped is None
+        else [slot._replace(flipped=bool(flip)) for slot, flip in zip(plan.slots, flipped)]
+    )
     return Minibatch(dataset, plan._replace(slots=slots), config, on_field=True).blobs
 
 
@@ -34,7 +38,10 @@ def assert_same_layout(blobs, case):
     assert [name for name in blobs] == case["blob_names"].tolist()
     for name in blobs:
         if f"blob_{name}" in case:
-            assert (blobs[name].dtype, blobs[name].shape[1:]) == (case[f"blob_{name}"].dtype, case[f"blob_{name}"].shape[1:])
+            assert (blobs[name].dtype, blobs[name].shape[1:]) == (
+                case[f"blob_{name}"].dtype,
+                case[f"blob_{name}"].shape[1:],
+            )
 
 
 @pytest.mark.parametrize("name", golden_names("anchors"))
@@ -74,7 +81,9 @@ def test_rpn_targets_before_sampling(name, rcnn, tmp_path):
 def test_a_sampled_minibatch_is_legal_and_laid_out_as_detectrons(name, tmp_path):
     case = Golden(name)
     chosen = [str(id) for id in case["image_ids"]], case["flipped"]
-    blobs, everything = (minibatch(case, tmp_path, *chosen, **{"TRAIN.RPN_BATCH_SIZE_PER_IM": count}) for count in (256, 10**6))
+    blobs, everything = (
+        minibatch(case, tmp_path, *chosen, **{"TRAIN.RPN_BATCH_SIZE_PER_IM": count}) for count in (256, 10**6)
+    )
     assert_same_layout(blobs, case)
     assert_allclose(blobs["data"], case["blob_data"], atol=5e-3)
     assert_allclose(blobs["im_info"], case["blob_im_info"])
@@ -84,7 +93,10 @@ def test_a_sampled_minibatch_is_legal_and_laid_out_as_detectrons(name, tmp_path)
     for name in names:
         for labels in (blobs[name], case[f"blob_{name}"]):
             assert_array_equal(labels[labels >= 0], everything[name][labels >= 0])
-        wide, inside, outside = blobs[name].repeat(4, 1), *(name.replace("labels_int32", f"bbox_{side}_weights") for side in ("inside", "outside"))
+        wide, inside, outside = (
+            blobs[name].repeat(4, 1),
+            *(name.replace("labels_int32", f"bbox_{side}_weights") for side in ("inside", "outside")),
+        )
         assert_array_equal(blobs[inside], wide == 1)
         assert_allclose(blobs[outside], (wide >= 0) / sampled[:, None, None, None], rtol=1e-6)
         targets = name.replace("labels_int32", "bbox_targets")
@@ -100,7 +112,9 @@ def test_retinanet_blobs(name, tmp_path):
     for name, blob in blobs.items():
         if f"blob_{name}" in case:
             outside = f"loc_outside{name[-5:]}"
-            expected = case[f"blob_{name}"][~case[outside]] if "roi" in name and outside in case else case[f"blob_{name}"]
+            expected = (
+                case[f"blob_{name}"][~case[outside]] if "roi" in name and outside in case else case[f"blob_{name}"]
+            )
             assert_allclose(blob, expected, atol=5e-3 if name == "data" else 1e-4, err_msg=name)
 
 
@@ -113,7 +127,10 @@ def test_fast_rcnn_candidates(name, tmp_path):
     case = Golden(name)
     assert list(minibatch(case, tmp_path)) == ["data", *case["blob_names"]]
     blobs = minibatch(case, tmp_path, **{"TRAIN.BATCH_SIZE_PER_IM": 4000})
-    fixed = {key: case[f"fixed_{key}" if f"fixed_{key}" in case else key] for key in ("is_fg", "is_bg", "max_classes", "bbox_targets")}
+    fixed = {
+        key: case[f"fixed_{key}" if f"fixed_{key}" in case else key]
+        for key in ("is_fg", "is_bg", "max_classes", "bbox_targets")
+    }
     used = fixed["is_fg"] | fixed["is_bg"]
     rois = case["boxes"][used] * np.float32(case["im_scale"])
     ours, theirs = by_place(blobs["rois"]), by_place(rois)

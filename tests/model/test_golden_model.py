@@ -51,7 +51,9 @@ def test_proposals(name):
         alone = batch.rows(image, image + 1)
         if not training:  # im_info is then the canvas
             alone = alone._replace(pixels=alone.pixels[:, :, :height, :width])
-        boxes, _, valid = select_proposals(predicted[image, None], AnchorGrid(config)(*canvas), alone, limits, config, nms)
+        boxes, _, valid = select_proposals(
+            predicted[image, None], AnchorGrid(config)(*canvas), alone, limits, config, nms
+        )
         own = rois[:, 0] == image
         best = rois[own][probs[own, 0].argsort(descending=True)[:share], 1:]
         assert_close(boxes[valid], best + torch.tensor([0, 0, 1, 1]), atol=1e-3, rtol=0)
@@ -66,10 +68,17 @@ def test_roi_targets(name):
     batch, rois = batch_of(config, [blank((width, height), scale, **truth)]), case.boxes("rpn_rois", slice(1, 5))[None]
     proposals = Proposals(rois, torch.ones(rois.shape[:2]), torch.ones(rois.shape[:2], dtype=torch.bool))
     blobs = head_blobs(roi_targets(proposals, batch, config, match), None, config)
-    fixed = {key: case[f"fixed_{key}" if f"fixed_{key}" in case else key] for key in ("is_fg", "is_bg", "max_classes", "bbox_targets")}
+    fixed = {
+        key: case[f"fixed_{key}" if f"fixed_{key}" in case else key]
+        for key in ("is_fg", "is_bg", "max_classes", "bbox_targets")
+    }
     used = fixed["is_fg"] | fixed["is_bg"]
-    expected = np.column_stack([case["boxes"] * scale, fixed["max_classes"] * fixed["is_fg"], fixed["bbox_targets"][:, 1:]])[used]
-    ours = np.column_stack([blobs["rois"][:, 1:], blobs["labels_int32"], blobs["bbox_targets"].reshape(len(expected), -1, 4).sum(1)])
+    expected = np.column_stack(
+        [case["boxes"] * scale, fixed["max_classes"] * fixed["is_fg"], fixed["bbox_targets"][:, 1:]]
+    )[used]
+    ours = np.column_stack(
+        [blobs["rois"][:, 1:], blobs["labels_int32"], blobs["bbox_targets"].reshape(len(expected), -1, 4).sum(1)]
+    )
     nearest = np.abs(ours[:, None, :4] - expected[:, :4]).sum(2).argmin(0)
     np.testing.assert_allclose(ours[nearest, :5], expected[:, :5], atol=1e-3)
     np.testing.assert_allclose(ours[nearest, 5:], expected[:, 5:], atol=1e-4)
@@ -91,8 +100,12 @@ def test_detections(name, tmp_path):
     head = build_detector(config, initialise=False).box_head
     rois, deltas = case.boxes("rois", slice(1, 5))[None], case.tensor("bbox_pred").view(1, len(case["rois"]), -1, 4)
     boxes = head.moved(rois, deltas, batch)
-    assert_close(boxes[0], case.tensor("pred_boxes").view(-1, 5, 4)[:, 1:] + torch.tensor([0, 0, 1, 1]), atol=1e-3, rtol=0)
-    found = select_detections(boxes.transpose(1, 2), case.tensor("cls_prob").T[None, 1:], config.TEST.SCORE_THRESH, config, nms)
+    assert_close(
+        boxes[0], case.tensor("pred_boxes").view(-1, 5, 4)[:, 1:] + torch.tensor([0, 0, 1, 1]), atol=1e-3, rtol=0
+    )
+    found = select_detections(
+        boxes.transpose(1, 2), case.tensor("cls_prob").T[None, 1:], config.TEST.SCORE_THRESH, config, nms
+    )
     assert_detections(found, case, config.TEST.DETECTIONS_PER_IM)
 
     coco = small_coco([[]], own_size.tolist())
@@ -110,7 +123,9 @@ def test_detections(name, tmp_path):
 def test_retinanet_detections():
     case = Golden("ops/detections_retinanet")
     config, own_size = case.config(), case["image_hw"][::-1]
-    scores, deltas = ([case.tensor(f"retnet_{part}_fpn{level}") for level in range(3, 8)] for part in ("cls_prob", "bbox_pred"))
+    scores, deltas = (
+        [case.tensor(f"retnet_{part}_fpn{level}") for level in range(3, 8)] for part in ("cls_prob", "bbox_pred")
+    )
     batch = batch_of(config, [blank([8 * side for side in scores[0].shape[:1:-1]], case["im_scale"], own_size)])
     model = build_detector(config, initialise=False)
     found = model.select(by_anchor(scores, 4).logit(), by_anchor(deltas, 4)[:, :, None], batch)

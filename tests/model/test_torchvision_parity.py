@@ -26,7 +26,9 @@ def test_detections(kind, depth, plain):
     ours = load("theirs.pth", "cpu", plain=plain, overrides=SIZES)
     for picture in (photograph(131, 97), photograph(301, 452)):
         found, expected = ours.predict(picture)[0], their_detections(theirs, picture)
-        pairs = assert_same_detections(found.boxes, found.scores, [ours.category_ids[label - 1] for label in found.labels], expected)
+        pairs = assert_same_detections(
+            found.boxes, found.scores, [ours.category_ids[label - 1] for label in found.labels], expected
+        )
         if kind == "mask":
             masks = expected["masks"][pairs, 0].numpy() > 0.5
             assert masks.any()
@@ -37,7 +39,18 @@ def test_detections(kind, depth, plain):
 def test_predict_gives_their_detections_on_real_photographs(rcnn):
     theirs, paths = their_model("faster", 50), sorted((SHARED / "data" / "coco-sample" / "images").iterdir())[:3]
     torch.save(theirs.state_dict(), "theirs.pth")
-    rcnn("predict", "theirs.pth", *paths, "--threshold", 0.05, "--device", "cpu", "-o", "out", *(f"{key}={value}" for key, value in SIZES.items()))
+    rcnn(
+        "predict",
+        "theirs.pth",
+        *paths,
+        "--threshold",
+        0.05,
+        "--device",
+        "cpu",
+        "-o",
+        "out",
+        *(f"{key}={value}" for key, value in SIZES.items()),
+    )
 
     written = json.loads(Path("out/detections.json").read_text())
     for path in paths:
@@ -61,9 +74,19 @@ def test_losses_and_gradients_when_every_candidate_is_sampled(kind, levers):
 
     first_label = 1 if kind == "retinanet" else 0  # its label 0 is our first class
     pictures = [torch.from_numpy(example.pixels).permute(2, 0, 1) / 255 for example in examples]
-    targets = [{"boxes": torch.from_numpy(each.boxes), "labels": torch.from_numpy(each.labels) - first_label} for each in examples]
+    targets = [
+        {"boxes": torch.from_numpy(each.boxes), "labels": torch.from_numpy(each.labels) - first_label}
+        for each in examples
+    ]
     expected, losses = theirs(pictures, targets), ours.losses(batch_of(ours.config, examples))
-    names = {"loss_classifier": "loss_cls", "loss_box_reg": "loss_bbox", "loss_objectness": "loss_rpn_cls", "loss_rpn_box_reg": "loss_rpn_bbox", "classification": "loss_cls", "bbox_regression": "loss_bbox"}
+    names = {
+        "loss_classifier": "loss_cls",
+        "loss_box_reg": "loss_bbox",
+        "loss_objectness": "loss_rpn_cls",
+        "loss_rpn_box_reg": "loss_rpn_bbox",
+        "classification": "loss_cls",
+        "bbox_regression": "loss_bbox",
+    }
     assert_close(losses, {names[name]: loss for name, loss in expected.items()}, rtol=2e-4, atol=1e-6)
 
     sum(expected.values()).backward()

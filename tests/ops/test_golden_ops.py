@@ -29,7 +29,9 @@ def test_box_coding():
         deltas = case.tensor("deltas").view(len(boxes), -1, 4) / weights
         decoded = box_ops.decode(boxes[:, None], deltas, case.config().BBOX_XFORM_CLIP)
         for name, ours in (("decoded", decoded), ("decoded_clipped", box_ops.clip(decoded, size, 1))):
-            assert_close(box_ops.native_corners(ours, 1).flatten(1), case.tensor(name)[row].float(), atol=1e-3, rtol=1e-6)
+            assert_close(
+                box_ops.native_corners(ours, 1).flatten(1), case.tensor(name)[row].float(), atol=1e-3, rtol=1e-6
+            )
 
 
 def test_iou():
@@ -76,7 +78,9 @@ def test_box_voting():
 def test_pasted_masks(index):
     case = Golden("mask/paste")
     height, width = case["image_hw"].tolist()
-    left, top, patch = paste_mask(case.tensor("soft_masks")[index], case.boxes("boxes")[index], width, height, DETECTRON)
+    left, top, patch = paste_mask(
+        case.tensor("soft_masks")[index], case.boxes("boxes")[index], width, height, DETECTRON
+    )
     whole = np.zeros((height, width), bool)
     whole[top : top + patch.shape[0], left : left + patch.shape[1]] = patch > 0.5
     np.testing.assert_array_equal(whole, case["masks"][index])

@@ -1,0 +1,72 @@
+import http.server
+import socket
+import threading
+
+import pytest
+
+from rcnn_cli.files import downloads
+from rcnn_cli.files.downloads import fetch
+from rcnn_cli.files.writing import cache_folder, whole
+from rcnn_cli.messages import InputError
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    monkeypatch.setenv("RCNN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(404 if "absent" in self.path else 200)
+            self.send_header("Content-Length", str(len(self.path) + 100 * ("cut" in self.path)))
+            self.end_headers()
+            self.wfile.write(self.path.encode())
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{running.server_port}", asked
+        running.shutdown()
+
+
+def test_a_download_shows_progress_and_is_made_once_for_each_url(server, capsys):
+    address, asked = server
+    assert [fetch(f"{address}/{folder}/w.pkl").read_text() for folder in "aba"] == ["/a/w.pkl", "/b/w.pkl", "/a/w.pkl"]
+    assert len(asked) == 2
+    assert "100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["cut.pkl", "absent.pkl"])
+def test_a_failed_download_leaves_nothing(server, name):
+    with pytest.raises(InputError, match=name):
+        fetch(f"{server[0]}/{name}")
+    assert not [path for path in cache_folder().rglob("*") if path.is_file()]
+
+
+def test_with_no_network_the_message_gives_the_url_and_the_way_round(rcnn, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/model.pth"
+        said = rcnn("eval", url, status=2).err
+    assert url in said
+    assert "give its path" in said
+
+
+def test_torchvisions_names_stand_for_its_urls(monkeypatch):
+    monkeypatch.setattr(downloads, "_from_url", lambda url: url)
+    assert fetch("torchvision://fasterrcnn_resnet50_fpn").endswith("/fasterrcnn_resnet50_fpn_coco-258fb6c6.pth")
+    assert fetch("torchvision://resnet50.IMAGENET1K_V2").endswith("/resnet50-11ad3fa6.pth")
+    with pytest.raises(InputError, match="no weights called resnet51"):
+        fetch("torchvision://resnet51")
+
+
+def test_a_write_that_fails_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "kept").write_text("old")
+    with pytest.raises(ZeroDivisionError), whole(path) as partial:
+        partial.write_text("new") / 0
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("kept", "old")]
