@@ -19,6 +19,10 @@ TEST:
   EVAL_COUNT: 4
 SOLVER:
   EPOCHS: 16
-  BASE_LR: 0.01
+  OPTIMIZER: adamw  # SGD at the usual 0.01 can diverge on small batches
+  BASE_LR: 0.0002
+  WEIGHT_DECAY: 0.05
+  LR_POLICY: cosine_decay
+  STEPS: []
   WARM_UP_FRACTION: 0.1
-  STEP_FRACTIONS: [0, 0.67, 0.89]
+  WARM_UP_FACTOR: 0.01

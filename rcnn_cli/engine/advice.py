@@ -12,6 +12,7 @@ from rcnn_cli.messages import RunError, counted, first_few, log
 from rcnn_cli.weights.reading import CONFIG
 
 _RATE_AN_IMAGE = 0.02 / 16  # the COCO baselines', which scales with the batch (Goyal et al. 2017)
+_ADAMW_RATE = 2e-4
 _FAR_ABOVE = 6
 _MANY_HOURS = 3 * 3600
 
@@ -20,16 +21,13 @@ class Divergence(RunError):
     """Resuming would only meet it again."""
 
 
-def _is_far_too_high(rate: float, config: Config) -> bool:
-    return rate > _FAR_ABOVE * _RATE_AN_IMAGE * config.batch_size
-
-
 def warn_of_rate(config: Config) -> None:
-    solver, usual = config.SOLVER, _RATE_AN_IMAGE * config.batch_size
+    solver = config.SOLVER
+    usual = _ADAMW_RATE if solver.OPTIMIZER == "adamw" else _RATE_AN_IMAGE * config.batch_size
     name, rate = ("LRS", max(solver.LRS)) if solver.LR_POLICY == "steps_with_lrs" else ("BASE_LR", solver.BASE_LR)
-    if _is_far_too_high(rate, config):
+    if rate > _FAR_ABOVE * usual:
         log.warning(
-            f"The learning rate (SOLVER.{name} {rate:g}) is {rate / usual:,.0f} times the usual {usual:g} for a batch of "
+            f"The learning rate (SOLVER.{name} {rate:g}) is {rate / usual:,.0f} times the usual {usual:g} for {solver.OPTIMIZER} and a batch of "
             f"{counted(config.batch_size, 'image')}. Training may diverge."
         )
 

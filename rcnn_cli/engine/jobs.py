@@ -18,7 +18,7 @@ from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.model.building import build_detector
 from rcnn_cli.weights.checkpoints import PLACES
 from rcnn_cli.weights.loading import load_for_training, named_after
-from rcnn_cli.weights.reading import CONFIG, read_weights
+from rcnn_cli.weights.reading import BEST, CONFIG, read_weights
 
 # What may differ when a run is resumed. Data is compared by its content, so it may have moved.
 _FREE = (
@@ -60,7 +60,7 @@ def prepare(request: Request, folder: RunFolder) -> Job | Record:
             log.info(
                 f"The run in {folder.path} has already finished, after {counted(result['iterations'], 'iteration')}."
             )
-            return dict(result)
+            return dict(result, weights=str(folder.path / BEST))
         if result and start is None:
             raise InputError(
                 f"{folder.path} has no snapshot to go on from. Train into another folder, with TRAIN.WEIGHTS {folder.path}."

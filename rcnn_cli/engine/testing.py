@@ -28,7 +28,9 @@ def score_model(
     datasets = _test_sets(config, findings)
     if not config.MODEL.RPN_ONLY:
         datasets = {
-            name: labelled_as(dataset, named_after(weights, dataset).classes.names, "the model", findings)
+            name: labelled_as(
+                dataset, named_after(weights, dataset, allow_spare=True).classes.names, "the model", findings
+            )
             for name, dataset in datasets.items()
         }
     findings.report()

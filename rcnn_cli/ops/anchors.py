@@ -30,7 +30,7 @@ class AnchorLevel(NamedTuple):
         return "" if self.number is None else f"_fpn{self.number}"
 
     def cells(self, pixels: int) -> int:
-        return -(-pixels // self.stride)
+        return (pixels + self.stride - 1) // self.stride  # with no negative number, which ONNX would round up
 
 
 def anchor_levels(config: Config) -> list[AnchorLevel]:

@@ -129,7 +129,7 @@ def _advice(weights: Weights, misfits: list[str]) -> str:
     return "Give the config that it was trained with, with --cfg."
 
 
-def named_after(weights: Weights, dataset: Dataset) -> Weights:
+def named_after(weights: Weights, dataset: Dataset, allow_spare: bool = False) -> Weights:
     """Weights that do not know their classes, with those of `dataset` if their maker would have numbered them so."""
     classes = weights.classes
     if classes.are_known:
@@ -137,8 +137,10 @@ def named_after(weights: Weights, dataset: Dataset) -> Weights:
     by_id = {key(id): name for id, name in dataset.categories}
     in_order = tuple(dict.fromkeys(by_id.values())) if weights.maker == "Detectron" else dataset.classes
     if len(in_order) == len(classes.names):
-        return weights._replace(classes=classes._replace(names=in_order))
-    if weights.maker == "torchvision" and by_id.keys() <= set(classes.ids):  # its labels are often the ids themselves
-        names = tuple(by_id.get(id, name) for id, name in zip(classes.ids, classes.names))
-        return weights._replace(classes=classes._replace(names=names))
-    return weights
+        names = in_order
+    elif allow_spare and weights.maker == "torchvision" and by_id.keys() <= set(classes.ids):
+        names = tuple(by_id.get(id, name) for id, name in zip(classes.ids, classes.names))  # ids often serve as labels
+    else:
+        return weights
+    log.info(f"{weights.source} does not name its classes. They are taken to be, in order: {first_few(names, 8)}.")
+    return weights._replace(classes=classes._replace(names=names))

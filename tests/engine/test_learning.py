@@ -1,11 +1,12 @@
 """Each model learns."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 
-from tests.support import FAMILY, SHARED, log_of, needs_shared, words
+from tests.support import FAMILY, GOLDEN, MASKS, SHARED, log_of, needs_shared, words
 
 SMALL = {
     "TRAIN.SCALES": 240,
@@ -84,4 +85,80 @@ def test_each_kind_learns_the_demos_shapes(kind, rcnn):
 @pytest.mark.slow
 def test_blood_cells_after_600_images(rcnn):
     result = rcnn("train", "--cfg", "finetune_small", "--data", SHARED / "data" / "bccd", "--json", *words(SMALL)).json
+    print(result["metrics"]["bbox"]["AP"], result["metrics"]["bbox"]["AP50"])
     assert result["metrics"]["bbox"]["AP"] >= 0.51
+
+
+@needs_shared
+@pytest.mark.slow
+def test_retinanet_learns_blood_cells(rcnn):
+    pyramid = {
+        "FPN.RPN_MIN_LEVEL": 3,
+        "FPN.RPN_MAX_LEVEL": 7,
+        "FPN.EXTRA_CONV_LEVELS": True,
+        "RETINANET.ANCHOR_SCALE": 2,
+    }
+    kind = {"MODEL.FASTER_RCNN": False, "RETINANET.RETINANET_ON": True, "SOLVER.MAX_ITER": 200} | pyramid
+    result = rcnn(
+        "train", "--cfg", "finetune_small", "--data", SHARED / "data" / "bccd", "--json", *words(SMALL | kind)
+    )
+    print(result.json["metrics"]["bbox"]["AP"], result.json["metrics"]["bbox"]["AP50"])
+    assert result.json["metrics"]["bbox"]["AP50"] > 0.6
+
+
+@needs_shared
+@pytest.mark.slow
+def test_mask_rcnn_overfits_a_few_photographs(rcnn):
+    folder = SHARED / "data" / "coco-sample"
+    coco = json.loads((folder / "train.json").read_text())
+    large = {row["image_id"] for row in coco["annotations"]} - {
+        row["image_id"] for row in coco["annotations"] if row["area"] < 3000
+    }
+    coco["images"] = [image for image in coco["images"] if image["id"] in large][:4]
+    coco["annotations"] = [
+        row for row in coco["annotations"] if row["image_id"] in [image["id"] for image in coco["images"]]
+    ]
+    Path("few.json").write_text(json.dumps(coco))
+    data = ["--data", "few.json", "--val", "few.json", "--images", folder / "images"]
+    head = MASKS | {"MRCNN.DIM_REDUCED": 128, "MRCNN.ROI_XFORM_RESOLUTION": 14, "MRCNN.RESOLUTION": 28}
+    short = {"SOLVER.MAX_ITER": 150, "SOLVER.BASE_LR": 5e-4, "TRAIN.USE_FLIPPED": False}
+    metrics = rcnn("train", "--cfg", "finetune_small", *data, "--json", *words(SMALL | head | short)).json["metrics"]
+    print({task: (metrics[task]["AP"], metrics[task]["AP50"]) for task in ("bbox", "segm")})
+    assert min(metrics["bbox"]["AP50"], metrics["segm"]["AP50"]) > 0.7
+
+
+@needs_shared
+@pytest.mark.slow
+def test_detectrons_own_config_runs_with_overrides_for_weights_size_and_schedule(rcnn):
+    config, data = (
+        GOLDEN / "configs" / "12_2017_baselines" / "e2e_faster_rcnn_R-50-FPN_1x.yaml",
+        SHARED / "data" / "coco-sample",
+    )
+    overrides = SMALL | {"TRAIN.WEIGHTS": "hf://timm/resnet50.tv_in1k", "SOLVER.MAX_ITER": 4}
+    result = rcnn("train", "--cfg", config, "--data", data, "-o", "run", "--json", *words(overrides)).json
+    losses = [line["loss"] for line in log_of(Path("run"))]
+    print(losses)
+    assert (result["metrics"]["images"], len(result["metrics"]["bbox"]["per_class"])) == (128, 80)
+    assert losses[-1] < losses[0]
+
+
+@needs_shared
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_fast_path_scores_as_the_plain_one_on_the_aquarium(rcnn):
+    weights = os.environ.get("RCNN_TEST_RESNET18", "hf://timm/resnet18.tv_in1k")  # a file, where there is no network
+    arguments = [
+        "train",
+        "--cfg",
+        "finetune_small",
+        "--data",
+        SHARED / "data" / "aquarium",
+        "--json",
+        f"TRAIN.WEIGHTS={weights}",
+        "SOLVER.MAX_ITER=600",
+        "TEST.EVAL_COUNT=0",
+    ]
+    fast, plain = rcnn(*arguments).json, rcnn(*arguments, "--plain").json
+    print([(each["levers"], each["metrics"]["bbox"]["AP"], each["images_per_second"]) for each in (fast, plain)])
+    assert "graphs" in fast["levers"]
+    assert fast["metrics"]["bbox"]["AP"] == pytest.approx(plain["metrics"]["bbox"]["AP"], abs=0.03)

@@ -35,7 +35,7 @@ def minibatch(case, folder, ids=None, flipped=None, **settings):
 
 
 def assert_same_layout(blobs, case):
-    assert [name for name in blobs] == case["blob_names"].tolist()
+    assert list(blobs) == case["blob_names"].tolist()
     for name in blobs:
         if f"blob_{name}" in case:
             assert (blobs[name].dtype, blobs[name].shape[1:]) == (

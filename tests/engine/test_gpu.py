@@ -1,0 +1,55 @@
+"""The fast path on a real GPU. `scripts/gpu-check` runs these."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from rcnn_cli.engine.inference import Inference
+from rcnn_cli.engine.runtime import Hardware, start_runtime
+from rcnn_cli.engine.step import Step
+from rcnn_cli.engine.team import Team
+from rcnn_cli.model.building import build_detector
+from tests.support import FAMILY, batch_of, demo_config, random_example
+
+pytestmark = pytest.mark.gpu
+
+
+def test_every_lever_passes_its_self_test():
+    assert start_runtime(Hardware("cuda")).levers == ("cudnn", "triton", "graphs")
+
+
+@pytest.mark.parametrize("kind", FAMILY)
+def test_replayed_steps_and_detections_are_the_plain_paths(kind):
+    config, results = demo_config(FAMILY[kind], {"RETINANET.INFERENCE_TH": 0.0}), []
+    for plain in (False, True):
+        runtime = start_runtime(Hardware("cuda", "fp32", plain))
+        step, inference = Step(build_detector(config), runtime, Team()), Inference(build_detector(config), runtime)
+        outcomes = []
+        for iteration in range(6):  # two shapes, each run, captured and replayed
+            examples = [
+                random_example(config, 2 * iteration + image, (100, 80 + 40 * (iteration % 2))) for image in range(2)
+            ]
+            batch = batch_of(config, examples, device=runtime.device)
+            outcome = step.outcome(step(batch, iteration))
+            outcomes.append(
+                [*outcome.losses.values(), outcome.gradient_norm, *inference._detect(batch)[1][:, 0].tolist()]
+            )
+        results.append(torch.tensor(outcomes))
+    assert_close(*results, atol=1e-3, rtol=0.03)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_demo_learns(precision, rcnn):
+    result = rcnn("train", "--cfg", "demo", "--precision", precision, "--json").json
+    assert (result["device"], "graphs" in result["levers"]) == ("cuda:0", True)
+    assert result["metrics"]["bbox"]["AP50"] > 0.8
+
+
+def test_a_resumed_run_ends_with_the_same_bits(rcnn, quick):
+    steady = [*quick, "--device", "cuda", "SOLVER.LR_POLICY=step", "SOLVER.WARM_UP_ITERS=5"]
+    for folder, length in (("unbroken", 20), ("resumed", 9), ("resumed", 20)):
+        rcnn(*steady, "-o", folder, "SOLVER.MAX_ITER", length)
+    assert_close(*(load_file(Path(run, "model_final.safetensors")) for run in ("unbroken", "resumed")), atol=0, rtol=0)
