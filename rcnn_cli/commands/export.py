@@ -66,6 +66,7 @@ def export(
     if as_json:
         return print_json(summary)
     say(
-        f"Wrote {path}. Its labels are {first_few([f'{label} {name}' for label, name in summary['labels'].items()], 8)}."
+        f"Wrote {path}. Its labels are "
+        f"{first_few([f'{label} {name}' for label, name in summary['labels'].items()], 8)}."
     )
     return say("\n".join([*summary["notes"], "To use it:", "", summary["python"]]))

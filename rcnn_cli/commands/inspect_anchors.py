@@ -107,7 +107,10 @@ def _print(summary: dict[str, Any]) -> None:
     if suggestion := summary.get("suggestion"):
         words = [str(word).replace(" ", "") for override in suggestion["overrides"].items() for word in override]
         before, total = summary["coverage"]["matched"], summary["coverage"]["boxes"]
-        gain = f"These match {suggestion['matched']:,} boxes ({suggestion['matched'] / total:.1%}) in place of {before:,} ({before / total:.1%}):"
+        gain = (
+            f"These match {suggestion['matched']:,} boxes ({suggestion['matched'] / total:.1%}) in place of "
+            f"{before:,} ({before / total:.1%}):"
+        )
         say(f"\n{gain}\n  {shlex.join(words)}" if words else "\nNo other sizes and ratios match more boxes.")
 
 
@@ -126,7 +129,8 @@ def _print_coverage(coverage: dict[str, Any]) -> None:
         ]
         print_table([f"by {name}", "boxes", "matched", "unmatched", "best IoU", "positives"], rows)
     say(
-        f"Of {counted(coverage['boxes'], 'box')}, {coverage['matched']:,} have an anchor with an IoU of {coverage['threshold']:g} or more."
+        f"Of {counted(coverage['boxes'], 'box')}, {coverage['matched']:,} have an anchor with an IoU of "
+        f"{coverage['threshold']:g} or more."
     )
     if unmatched := [f"{box['annotation']} in {box['file_name']}" for box in coverage["unmatched_boxes"]]:
         say(f"No anchor learns {counted(len(unmatched), 'box')}: {first_few(unmatched, 10)}.")

@@ -12,7 +12,10 @@ from rcnn_cli.messages import InputError, RunError, log, log_to_terminal
 
 app = typer.Typer(
     help="Train, evaluate and debug Faster R-CNN and its relatives on COCO-format data.",
-    epilog="\b\nExamples:\n  rcnn train --cfg demo\n  rcnn train --data my_data -o runs/mine\n  rcnn predict runs/mine photos",
+    epilog=(
+        "\b\nExamples:\n  rcnn train --cfg demo\n  rcnn train --data my_data -o runs/mine\n"
+        "  rcnn predict runs/mine photos"
+    ),
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -46,6 +49,9 @@ def main() -> None:
         log.error("\n".join([str(error), *getattr(error, "__notes__", [])]))
         sys.exit(2 if isinstance(error, InputError) else 1)
     except OSError as error:  # whatever is read has a message of its own, so this is from writing
-        failure = f"Cannot write {error.filename or 'the results'}: {error.strerror or error}. What was saved before is intact."
+        failure = (
+            f"Cannot write {error.filename or 'the results'}: {error.strerror or error}. "
+            "What was saved before is intact."
+        )
         log.error("\n".join([failure, *getattr(error, "__notes__", [])]))
         sys.exit(1)

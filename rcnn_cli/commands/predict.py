@@ -52,5 +52,6 @@ def predict(
     if summary["by_class"]:
         print_table(["class", "detections"], summary["by_class"].items())
     return say(
-        f"{counted(summary['detections'], 'detection')} scoring {threshold:g} or more in {counted(summary['images'], 'image')}: {folder}"
+        f"{counted(summary['detections'], 'detection')} scoring {threshold:g} or more in "
+        f"{counted(summary['images'], 'image')}: {folder}"
     )

@@ -81,7 +81,8 @@ def _how_to_resume(folder: Path, output: Path | None) -> str:
 def _print(result: dict[str, Any]) -> None:
     print_scores(result["metrics"])
     say(
-        f"Trained {counted(result['iterations'], 'iteration')} in {result['seconds']:,.0f} s, at {result['images_per_second']:.1f} images a second."
+        f"Trained {counted(result['iterations'], 'iteration')} in {result['seconds']:,.0f} s, "
+        f"at {result['images_per_second']:.1f} images a second."
     )
     say(f"Best weights: {result['weights']}")
     say(f"Report: {Path(result['weights']).with_name('report.html')}")

@@ -27,7 +27,8 @@ class Model(Section, frozen=True):
     CONV_BODY: Annotated[
         str,
         about(
-            "`FPN.add_fpn_ResNet50_conv5_body`, or without a pyramid `ResNet.add_ResNet50_conv4_body` or `..._conv5_body`. "
+            "`FPN.add_fpn_ResNet50_conv5_body`, or without a pyramid `ResNet.add_ResNet50_conv4_body` or "
+            "`..._conv5_body`. "
             "The depth may be 18, 34, 50, 101 or 152."
         ),
     ] = ""

@@ -54,7 +54,8 @@ def with_proposals(dataset: Dataset, source: str) -> Dataset:
     if absent.any() or (stored.names is None and len(stored.ids) != len(images)):
         why = f"lacks {first_few(images.names[absent])}" if absent.any() else f"not {len(images):,}"
         raise InputError(
-            f"The proposal file {source} does not fit {dataset.source}: it has {counted(len(stored.ids), 'image')}, and {why}. "
+            f"The proposal file {source} does not fit {dataset.source}: it has {counted(len(stored.ids), 'image')}, "
+            f"and {why}. "
             f"Make one with `rcnn eval RPN_MODEL --data {dataset.source}`."
         )
     return replace(dataset, images=replace(images, proposals=stored.boxes[rows]))

@@ -36,7 +36,8 @@ def read_checked(config: Config, role: Role, index: int, findings: Findings, pic
         if len(section.PROPOSAL_FILES) != len(section.DATASETS):
             raise InputError(
                 f"{role}.PROPOSAL_FILES needs one file for each of {role}.DATASETS, because with neither "
-                "MODEL.FASTER_RCNN nor RETINANET.RETINANET_ON the model is Fast R-CNN. `rcnn eval` of an RPN writes them."
+                "MODEL.FASTER_RCNN nor RETINANET.RETINANET_ON the model is Fast R-CNN. "
+                "`rcnn eval` of an RPN writes them."
             )
         dataset = with_proposals(dataset, section.PROPOSAL_FILES[index])
     # Even where only the boxes matter, the pictures can change how they are read, and give sizes that the file lacks.
@@ -80,7 +81,10 @@ def read_data(config: Config, findings: Findings) -> Data:
 def with_class_count(config: Config, request: Request, train: Dataset) -> Config:
     count, given = len(train.classes) + 1, config.MODEL.NUM_CLASSES
     if given not in (-1, count):
-        fact = f"MODEL.NUM_CLASSES is {given}, but the data has {counted(count - 1, 'class')} and the background, which make {count}"
+        fact = (
+            f"MODEL.NUM_CLASSES is {given}, but the data has {counted(count - 1, 'class')} and the background, "
+            f"which make {count}"
+        )
         if "MODEL.NUM_CLASSES" in request.typed:
             raise InputError(f"{fact}. Leave it out: the data decides.")
         log.info(f"{fact}. Using that.")

@@ -27,7 +27,8 @@ def warn_of_rate(config: Config) -> None:
     name, rate = ("LRS", max(solver.LRS)) if solver.LR_POLICY == "steps_with_lrs" else ("BASE_LR", solver.BASE_LR)
     if rate > _FAR_ABOVE * usual:
         log.warning(
-            f"The learning rate (SOLVER.{name} {rate:g}) is {rate / usual:,.0f} times the usual {usual:g} for {solver.OPTIMIZER} and a batch of "
+            f"The learning rate (SOLVER.{name} {rate:g}) is {rate / usual:,.0f} times the usual {usual:g} for "
+            f"{solver.OPTIMIZER} and a batch of "
             f"{counted(config.batch_size, 'image')}. Training may diverge."
         )
 
@@ -55,7 +56,10 @@ def divergence(job: Job, plan: Plan, iteration: int, losses: dict[str, float], r
             "Nothing had been learnt yet, so check TRAIN.WEIGHTS, and PIXEL_MEANS and PIXEL_STDS, which must suit them."
         )
     else:
-        cause = f"The likely cause is too high a learning rate ({rate:.3g} then): lower SOLVER.BASE_LR, or raise SOLVER.WARM_UP_ITERS."
+        cause = (
+            f"The likely cause is too high a learning rate ({rate:.3g} then): lower SOLVER.BASE_LR, "
+            "or raise SOLVER.WARM_UP_ITERS."
+        )
     if runtime.precision == "fp16":
         cause += " fp16 can also overflow: try --precision fp32."
     return Divergence(

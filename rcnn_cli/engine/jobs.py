@@ -63,7 +63,8 @@ def prepare(request: Request, folder: RunFolder) -> Job | Record:
             return dict(result, weights=str(folder.path / BEST))
         if result and start is None:
             raise InputError(
-                f"{folder.path} has no snapshot to go on from. Train into another folder, with TRAIN.WEIGHTS {folder.path}."
+                f"{folder.path} has no snapshot to go on from. Train into another folder, "
+                f"with TRAIN.WEIGHTS {folder.path}."
             )
         if result:
             del about["result"]
@@ -117,7 +118,10 @@ def _require_learnable_body(config: Config) -> None:
 
 def _fingerprints(data: Data) -> dict[str, str]:
     return {
-        name: f"{counted(len(split.images), 'image')}, {counted(len(split.objects), 'box')}, checksum {fingerprint(split)}"
+        name: (
+            f"{counted(len(split.images), 'image')}, {counted(len(split.objects), 'box')}, "
+            f"checksum {fingerprint(split)}"
+        )
         for name, split in (("training", data.train), ("validation", data.val))
     }
 
@@ -143,7 +147,8 @@ def _resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config
         ]
     if changed:
         raise InputError(
-            f"{folder.path} holds another run: {first_few(changed, 8)}.\nGive its own settings to resume it, or another folder with -o."
+            f"{folder.path} holds another run: {first_few(changed, 8)}.\nGive its own settings to resume it, "
+            "or another folder with -o."
         )
     fitted = flatten(fit_schedule(asked, len(data.train.images))) | anchored(asked)
     return updated(stored, {name: fitted[name] for name in _FREE + _FREE_WITH_LENGTH}), data

@@ -58,7 +58,8 @@ def export_onnx(model: Detector, classes: Classes, path: Path) -> dict[str, Any]
         "score_error": score_error,
         "notes": [
             f"It takes a uint8 RGB picture of {SIZES}, and resizes it itself.",
-            f"In ONNX Runtime, on pictures of three sizes, its boxes are within {box_error:.1g} px of ours and its scores within {score_error:.1g}.",
+            f"In ONNX Runtime, on pictures of three sizes, its boxes are within {box_error:.1g} px of ours and its "
+            f"scores within {score_error:.1g}.",
         ],
         "python": (
             "import numpy, onnxruntime, PIL.Image\n"
@@ -106,7 +107,8 @@ def _errors(ours: Found, theirs: list[Array]) -> tuple[float, float]:
         agree &= np.abs(ours.soft_masks[best, None] - masks[0]).mean((2, 3)) < 5e-3
     if not len(agree) or agree.any(1).mean() < 0.8:  # NMS may settle a close call the other way
         raise RunError(
-            f"The ONNX model gives only {agree.any(1).sum()} of our {len(agree)} best detections, so it was not written."
+            f"The ONNX model gives only {agree.any(1).sum()} of our {len(agree)} best detections, "
+            "so it was not written."
         )
     rows = np.flatnonzero(agree.any(1))
     nearest = np.where(agree, box_errors, np.inf).argmin(1)[rows]

@@ -76,11 +76,13 @@ _RESIZES = {
 }
 _FEEDING = """
     <ir_version: {ir_version}, opset_import: ["": {opset}]>
-    feeding (uint8[height, width, 3] image) => (float[1,3,?,?] pixels, float[1,2] sizes, float[1,2] own_sizes, float[1,2] scales)
+    feeding (uint8[height, width, 3] image)
+        => (float[1,3,?,?] pixels, float[1,2] sizes, float[1,2] own_sizes, float[1,2] scales)
     <
         double[1] short_side = {{{short_side}}}, double[1] max_side = {{{max_side}}}, double[1] one = {{1}},
         double[1] nudge = {{{nudge}}}, int64[1] multiple = {{{multiple}}}, int64[3] channels = {{{channels}}},
-        float[3,1,1] mean = {{{mean}}}, float[3,1,1] std = {{{std}}}, float half = {{0.5}}, float[2] unscaled = {{1, 1}},
+        float[3,1,1] mean = {{{mean}}}, float[3,1,1] std = {{{std}}},
+        float half = {{0.5}}, float[2] unscaled = {{1, 1}},
         int64[1] first = {{0}}, int64[2] origin = {{0, 0}}, int64[2] spatial = {{2, 3}}, int64[2] leading = {{1, 3}},
         int64[1,2] swapped = {{1, 0}}
     >

@@ -104,7 +104,8 @@ class Predictor:
         model = loaded_model(weights, request)
         if model.config.stored_proposals:
             raise InputError(
-                f"{weights.source} is a Fast R-CNN, which needs stored proposals. Use `rcnn eval`, with TEST.PROPOSAL_FILES."
+                f"{weights.source} is a Fast R-CNN, which needs stored proposals. Use `rcnn eval`, "
+                "with TEST.PROPOSAL_FILES."
             )
         self.config, (self.classes, self.category_ids, _) = model.config, classes_found_by(model, weights)
         self._inference = Inference(model, start_runtime(hardware))

@@ -60,7 +60,8 @@ class RunFolder:
         if not (self.path / RUN).exists():
             if taken := [name for name in (CONFIG, LOG, BEST, FINAL, METRICS, REPORT) if (self.path / name).exists()]:
                 raise InputError(
-                    f"{self.path} is not a run's folder, and training would overwrite its {taken[0]}. Give another with -o."
+                    f"{self.path} is not a run's folder, and training would overwrite its {taken[0]}. "
+                    "Give another with -o."
                 )
             return None
         about = read_json(self.path / RUN, Record, "a run's record")

@@ -60,7 +60,7 @@ def try_convolutions(fast: Kernels, make: Make) -> None:
         inputs += [_maps(make, 2, 64, 24, 32)] * has_skip
         agree(
             "a convolution",
-            *(_with_gradients(partial(layer, each, stride), *inputs) for each in (fast, Kernels())),
+            (_with_gradients(partial(layer, each, stride), *inputs) for each in (fast, Kernels())),
             0.03,
         )
     if inputs[0].is_cuda:  # on some cards the fused call has only slow algorithms

@@ -26,7 +26,8 @@ def fetch(source: str) -> Path:
         reason = str(error).strip().partition("\n")[0]
         page = f" (https://huggingface.co/{name})" if scheme == "hf" else ""
         raise InputError(
-            f"Cannot download {source}{page}: {reason}\nFetch the file some other way and give its path in place of this."
+            f"Cannot download {source}{page}: {reason}\nFetch the file some other way and give its path in place of "
+            "this."
         ) from error
 
 

@@ -21,7 +21,7 @@ _KINDS = {
 
 
 class Verdicts(NamedTuple):
-    """At the score threshold that balances precision and recall best. A detection on a crowd is neither right nor wrong."""
+    """At the threshold that balances precision and recall best. A detection on a crowd is neither right nor wrong."""
 
     threshold: float | None  # None if no detection is right
     right: Array  # a flag for each detection

@@ -1,4 +1,4 @@
-"""Detectron's average recall of proposals. It is not COCO's AR: classes play no part, and pairs go by IoU, not score."""
+"""Detectron's average recall of proposals. Unlike COCO's AR, it ignores classes, and pairs by IoU, not score."""
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ def proposal_recall(dataset: Dataset, proposals: Ragged, offset: int, limits: tu
 
 
 def _pair_off(overlaps: Array) -> list[float]:
-    """The IoU that each object gets when the closest pair is taken out, again and again. Under the lowest threshold, 0."""
+    """The IoU that each object gets when the closest pair is taken out, again and again. 0 if too low to count."""
     objects, proposals = np.nonzero(overlaps >= THRESHOLDS[0])
     ious, taken = [0.0] * len(overlaps), set()
     for pair in np.argsort(-overlaps[objects, proposals], kind="stable"):

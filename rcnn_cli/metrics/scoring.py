@@ -105,6 +105,7 @@ def unmet_expectations(figures: Figures, name: str, config: Config) -> list[str]
         if not isinstance(actual, float) or abs(actual - expected) > tolerance:
             got = f"{actual:.4f}" if isinstance(actual, float) else "not among the scores"
             unmet.append(
-                f"EXPECTED_RESULTS: {task} {metric} on {dataset} should be {expected} within {tolerance:.4f}, and is {got}."
+                f"EXPECTED_RESULTS: {task} {metric} on {dataset} should be {expected} within {tolerance:.4f}, "
+                f"and is {got}."
             )
     return unmet

@@ -1,4 +1,4 @@
-"""The R-CNN family. `FasterRcnn` is figure 2 of its paper (Ren et al. 2015); the others leave a stage out or add one."""
+"""The R-CNN family. `FasterRcnn` is figure 2 of its paper (Ren et al. 2015); the others drop or add a stage."""
 
 from torch import Tensor
 

@@ -112,7 +112,7 @@ def select_proposals(
 
 
 def best_of_each_level(scores: Tensor, counts: list[int], limit: int) -> tuple[Tensor, Tensor]:
-    """Indices into `scores` [B, N], which is the levels end to end, as [B, levels, limit]; and which are not padding."""
+    """Indices into `scores` [B, N], the levels end to end, as [B, levels, limit]; and which are not padding."""
     limit = min(limit, counts[0]) if limit > 0 else counts[0]
     indices, real, start = [], [], 0
     for count in counts:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def on_every_row(head: Callable[..., Tensor], valid: Tensor, *inputs: Tensor) -> Tensor:
-    """`head` of `inputs` [B, R, ...], as [B, R, ...]. What it gives for a row that is not `valid` [B, R] is arbitrary."""
+    """`head` of `inputs` [B, R, ...], as [B, R, ...]. A row that is not `valid` [B, R] may get anything."""
     found = head(*(rows.flatten(0, 1) for rows in inputs))
     return found.view(*valid.shape, *found.shape[1:])
 

@@ -96,7 +96,8 @@ def _from_torchvision(source: str, theirs: Tensors, epsilon: float) -> Weights:
     tensors = _ours(theirs, names.torchvision_detector(finest), epsilon)
     if later := [name for name in tensors if name.startswith(("backbone.fpn.", "rpn.head.", "roi_heads.", "head."))]:
         raise InputError(
-            f"{source} has layers that torchvision's first Faster R-CNN, Mask R-CNN and RetinaNet lack: {first_few(later)}."
+            f"{source} has layers that torchvision's first Faster R-CNN, Mask R-CNN and RetinaNet lack: "
+            f"{first_few(later)}."
         )
     decided = {**IMAGENET_RGB, "MODEL.CONVENTIONS": "torchvision", **_torch_detector(samples=2)}
     # Its RetinaNet has a logit for label 0 too, which some data sets use.

@@ -49,7 +49,7 @@ def load_whole(model: Detector, weights: Weights) -> None:
 
 
 def load_for_training(model: Detector, weights: Weights, classes: Sequence[str]) -> None:
-    """The body must fit. A layer that the weights lack, and one whose rows are other classes or anchors, starts afresh."""
+    """The body must fit. A layer that the weights lack, or made for other classes or anchors, starts afresh."""
     own = model.state_dict()
     given = _placed(weights.tensors, own)
     shared = {name: tensor for name, tensor in given.items() if name in own}
@@ -78,7 +78,8 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
         return
     afresh = list(dict.fromkeys(name.rpartition(".")[0] for name in own if name not in kept))
     log.info(
-        f"Loaded a detector of {weights.maker}'s from {weights.source}. It knows {len(pairs)} of the {counted(len(classes), 'class')}"
+        f"Loaded a detector of {weights.maker}'s from {weights.source}. "
+        f"It knows {len(pairs)} of the {counted(len(classes), 'class')}"
         + (f"; {first_few(afresh)} start afresh." if afresh else ".")
     )
 

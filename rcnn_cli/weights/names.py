@@ -1,4 +1,4 @@
-"""What other tools call our layers. Each table goes from their name to ours; `.norm` is the norm after a convolution."""
+"""What other tools call our layers. Each table goes from their name to ours; `.norm` is a convolution's norm."""
 
 import re
 

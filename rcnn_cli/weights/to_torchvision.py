@@ -124,12 +124,17 @@ def _python(config: Config, labels: int, path: Path) -> str:
             "RetinaNet",
             ", returned_layers=[2, 3, 4], extra_blocks=torchvision.ops.feature_pyramid_network.LastLevelP6P7(256, 256)",
         )
-        options += f", score_thresh={retina.INFERENCE_TH}, nms_thresh={test.NMS}, detections_per_img={test.DETECTIONS_PER_IM}, topk_candidates={retina.PRE_NMS_TOP_N}"
+        options += (
+            f", score_thresh={retina.INFERENCE_TH}, nms_thresh={test.NMS}, "
+            f"detections_per_img={test.DETECTIONS_PER_IM}, topk_candidates={retina.PRE_NMS_TOP_N}"
+        )
     else:
         kind, levels = "MaskRCNN" if config.MODEL.MASK_ON else "FasterRCNN", ""
         options += (
-            f", rpn_pre_nms_top_n_test={test.RPN_PRE_NMS_TOP_N}, rpn_post_nms_top_n_test={test.RPN_POST_NMS_TOP_N}, rpn_nms_thresh={test.RPN_NMS_THRESH}"
-            f", box_score_thresh={test.SCORE_THRESH}, box_nms_thresh={test.NMS}, box_detections_per_img={test.DETECTIONS_PER_IM}"
+            f", rpn_pre_nms_top_n_test={test.RPN_PRE_NMS_TOP_N}, rpn_post_nms_top_n_test={test.RPN_POST_NMS_TOP_N}, "
+            f"rpn_nms_thresh={test.RPN_NMS_THRESH}"
+            f", box_score_thresh={test.SCORE_THRESH}, box_nms_thresh={test.NMS}, "
+            f"box_detections_per_img={test.DETECTIONS_PER_IM}"
         )
     return (
         "import torch, torchvision\nfrom torchvision.models import detection\n"

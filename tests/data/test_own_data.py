@@ -17,7 +17,7 @@ from rcnn_cli.data import probes
 from rcnn_cli.data.catalogue import CATALOGUE
 from rcnn_cli.data.masks import Rle, small_mask
 from rcnn_cli.data.order import MAX_CANVASES, TrainingOrder
-from rcnn_cli.data.resize import fit, padded
+from rcnn_cli.data.resize import fit
 from tests.support import FAMILY, GOLDEN, SHARED, needs_shared, small_coco, words, write_coco
 
 BOX = [10, 10, 30, 20]
@@ -255,8 +255,6 @@ def test_under_a_tenth_of_cocos_training_pixels_are_padding():
     used = sum(resized[slot.image].prod() for plan in plans for slot in plan.slots) / sum(
         16 * np.prod(plan.canvas) for plan in plans
     )
-    print(
-        f"{1 - used:.3f} padding; exact canvases would have {1 - resized.prod(1).sum() / padded(resized, 32).prod(1).sum():.3f}"
-    )
+    print(f"{1 - used:.3f} padding")
     assert used > 0.9
     assert len({plan.canvas for plan in plans}) <= MAX_CANVASES + 3

@@ -307,7 +307,7 @@ def test_a_signal_stops_several_processes_at_one_step(quick):
 
 
 def test_the_run_folder_and_weights_of_format_1_open_whole(rcnn):
-    """The fixture is never made again: see its README."""
+    """The fixture is never made again: see tests/fixtures/README.md."""
     fixture = shutil.copytree(ROOT / "tests" / "fixtures" / "format_1", Path("fixture"))
     arguments = [
         "train",

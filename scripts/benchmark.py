@@ -1,0 +1,181 @@
+"""Time a training step and inference, in rcnn and in torchvision, with the same weights, pictures and boxes.
+
+The pictures are already on the device, and each contender has a process of its own. "stock" is torchvision as it comes.
+"tuned" adds channels last and fused SGD, and on a GPU mixed precision, cudnn.benchmark and a compiled backbone.
+"""
+
+import argparse
+import multiprocessing
+import platform
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchvision.models import detection, resnet50
+from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
+
+from rcnn_cli.commands.output import print_table
+from rcnn_cli.config.building import Request
+from rcnn_cli.data.batches import Feeder, pack
+from rcnn_cli.data.examples import Example
+from rcnn_cli.data.masks import MASK_SIDE
+from rcnn_cli.data.resize import fit, padded
+from rcnn_cli.engine.inference import Inference
+from rcnn_cli.engine.prediction import loaded_model
+from rcnn_cli.engine.runtime import Hardware, choose_device, start_runtime
+from rcnn_cli.engine.step import Step
+from rcnn_cli.engine.team import Team
+from rcnn_cli.weights.reading import read_weights
+
+OBJECTS, CLASSES, RATE = 7, 81, 1e-7  # COCO's mean and its classes; a rate that leaves the weights as they are
+
+
+def their_model(kind, size):
+    """Random weights, with the class layer made confident enough that NMS has work to do."""
+    torch.manual_seed(0)
+    body = resnet50(norm_layer=FrozenBatchNorm2d)
+    for name, buffer in body.named_buffers():
+        if name.endswith("bn3.weight"):
+            buffer.fill_(0.3)
+    levels = {"returned_layers": [2, 3, 4], "extra_blocks": LastLevelP6P7(256, 256)} if kind == "retinanet" else {}
+    backbone = detection.backbone_utils._resnet_fpn_extractor(body, 3, **levels)
+    maker = {"faster": detection.FasterRCNN, "mask": detection.MaskRCNN, "retinanet": detection.RetinaNet}[kind]
+    model = maker(
+        backbone, CLASSES, min_size=min(size), max_size=max(size), **({"detections_per_img": 100} if levels else {})
+    )
+    scores = model.head.classification_head.cls_logits if levels else model.roi_heads.box_predictor.cls_score
+    with torch.no_grad():
+        scores.weight *= 24 if levels else 30
+    return model
+
+
+def examples_of(size, count):
+    chance, to = np.random.default_rng(0), fit(np.array(size), min(size), max(size), "floored")
+    for seed in range(count):
+        low = chance.uniform(0, 0.6, (OBJECTS, 2))
+        boxes = (np.hstack([low, low + chance.uniform(0.05, 0.4, (OBJECTS, 2))]) * np.tile(size, 2)).astype("f")
+        pixels, labels = (
+            chance.integers(256, size=(*size[::-1], 3), dtype=np.uint8),
+            chance.integers(1, CLASSES - 1, OBJECTS),
+        )
+        masks = np.full((OBJECTS, MASK_SIDE, MASK_SIDE), 255, np.uint8)
+        yield Example(pixels, True, to, seed, boxes=boxes, labels=labels, masks=masks, mask_extents=boxes)
+
+
+def ours(options, work, examples):
+    runtime, group = start_runtime(Hardware(options.device)), min(2, len(examples))
+    settings = {"TRAIN.IMS_PER_BATCH": group, "NUM_GPUS": len(examples) // group, "SOLVER.BASE_LR": RATE}
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.save(their_model(options.model, options.size).state_dict(), Path(scratch, "model.pth"))
+        model = loaded_model(read_weights(f"{scratch}/model.pth"), Request((), settings))
+    packed = pack(examples, tuple(padded(np.array(options.size), 32).tolist()))
+    batch = Feeder(model.config, runtime.device, runtime.dtype)(packed)
+    if work == "train":
+        step = Step(model, runtime, Team())
+        return lambda: step(batch, 0) and None
+    inference = Inference(model, runtime)
+    return torch.no_grad()(lambda: inference._detect(batch)[3].sum())
+
+
+def theirs(options, work, examples, tuned):
+    device, model = choose_device(options.device), their_model(options.model, options.size)
+    model.to(device, memory_format=torch.channels_last if tuned else torch.preserve_format).train(work == "train")
+    mixed = torch.autocast(device.type, torch.bfloat16, enabled=tuned and device.type == "cuda")
+    torch.backends.cudnn.benchmark = tuned
+    if tuned:
+        model.backbone.register_forward_pre_hook(
+            lambda _, given: given[0].contiguous(memory_format=torch.channels_last)
+        )
+    if tuned and options.compile:
+        model.backbone.compile()
+    pictures = [torch.from_numpy(example.pixels).to(device).permute(2, 0, 1).contiguous() / 255 for example in examples]
+    targets = [
+        {name: torch.from_numpy(getattr(each, name)).to(device) for name in ("boxes", "labels")} for each in examples
+    ]
+    for target in targets if options.model == "mask" else ():
+        target["masks"] = torch.ones(OBJECTS, *options.size[::-1], dtype=torch.uint8, device=device)
+    solver = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], RATE, 0.9, fused=tuned)
+
+    def train():
+        with mixed:
+            loss = sum(model(pictures, targets).values())
+        solver.zero_grad()
+        loss.backward()
+        solver.step()
+
+    def infer():
+        with torch.no_grad(), mixed:
+            return sum(len(found["boxes"]) for found in model(pictures))
+
+    return train if work == "train" else infer
+
+
+def measure(options, contender, work, batch):
+    """Images a second, the seconds that set-up and warm-up took, peak GPU memory, and detections an image."""
+    started, examples, on_gpu = time.perf_counter(), list(examples_of(options.size, batch)), options.device != "cpu"
+    run = (
+        ours(options, work, examples) if contender == "rcnn" else theirs(options, work, examples, contender == "tuned")
+    )
+
+    def timed(count):
+        start = time.perf_counter()
+        outputs = [run() for _ in range(count)]
+        if on_gpu:
+            torch.accelerator.synchronize()
+        return (time.perf_counter() - start) / count, outputs[-1]
+
+    _, found = timed(4 if on_gpu else 1)
+    warm_up = time.perf_counter() - started
+    seconds = statistics.median(timed(5 if on_gpu else 1)[0] for _ in range(3))
+    memory = torch.cuda.max_memory_allocated() / 2**30 if options.device.startswith("cuda") else None
+    return batch / seconds, warm_up, memory, None if found is None else int(found) / batch
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--model", choices=["faster", "mask", "retinanet"], default="faster")
+    parser.add_argument("--size", type=int, nargs=2, help="width and height; 1333 800 on a GPU, 640 480 on a CPU")
+    parser.add_argument("--peers", nargs="+", choices=["stock", "tuned"], default=["stock", "tuned"])
+    parser.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, help="the tuned backbone; on by default on a GPU"
+    )
+    options = parser.parse_args()
+    device = choose_device(options.device)
+    on_gpu, options.device = device.type != "cpu", str(device)
+    options.size = options.size or ([1333, 800] if on_gpu else [640, 480])
+    options.compile = on_gpu if options.compile is None else options.compile
+    hardware = (
+        torch.cuda.get_device_name()
+        if device.type == "cuda"
+        else f"{platform.machine()}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    )
+    print(
+        f"{options.model} R-50-FPN at {options.size}; {hardware}; torch {torch.__version__}; compiled peer: "
+        f"{options.compile}"
+    )
+    for work, batch in (
+        [("train", 16), ("train", 2), ("infer", 16), ("infer", 1)] if on_gpu else [("train", 2), ("infer", 1)]
+    ):
+        results = {}
+        for contender in ["rcnn", *options.peers]:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                results[contender] = pool.submit(measure, options, contender, work, batch).result()
+        rows = [
+            [
+                name,
+                *("-" if figure is None else f"{figure:.2f}" for figure in figures),
+                f"{results['rcnn'][0] / figures[0]:.2f}x",
+            ]
+            for name, figures in results.items()
+        ]
+        print_table([f"{work}, batch {batch}", "images/s", "warm-up s", "GiB", "detections", "rcnn is"], rows)
+
+
+if __name__ == "__main__":
+    main()
