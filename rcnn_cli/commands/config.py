@@ -24,13 +24,10 @@ def config(
     """
     from rcnn_cli.config.building import to_yaml
     from rcnn_cli.config.keys import flatten
-    from rcnn_cli.config.reading import shipped_configs
+    from rcnn_cli.config.reading import shipped_summaries
 
     if list_shipped:
-        about = {
-            name: path.read_text("utf-8").partition("\n")[0].removeprefix("# ")
-            for name, path in shipped_configs().items()
-        }
+        about = shipped_summaries()
         return print_json(about) if as_json else print_table(["name", "what it is"], about.items(), left=2)
     built = o.request_of(cfg, overrides).build()
     return print_json(flatten(built)) if as_json else print(to_yaml(built), end="")

@@ -24,6 +24,13 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
 
 
+def shipped_summaries() -> dict[str, str]:
+    """The comment that each opens with."""
+    return {
+        name: path.read_text("utf-8").partition("\n")[0].removeprefix("# ") for name, path in shipped_configs().items()
+    }
+
+
 def read_layers(source: str) -> list[Settings]:
     """The settings of a file or shipped config and of each `_BASE_` under it, the lowest first."""
     files = [_find(source, Path(), "--cfg")]

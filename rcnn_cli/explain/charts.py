@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 WIDTH, HEIGHT = 460, 200
-_MOST_POINTS = 200
+_MOST_POINTS = 120
 
 Points = tuple[Sequence[float], Sequence[float]]
 
@@ -42,7 +42,8 @@ def chart(title: str, series: dict[str, Points]) -> Chart:
 
 
 def _averaged(values: Sequence[float]) -> list[float]:
-    return [float(run.mean()) for run in np.array_split(np.array(values, float), min(len(values), _MOST_POINTS))]
+    run = -(-len(values) // _MOST_POINTS)
+    return [float(np.mean(values[start : start + run])) for start in range(0, len(values), run)]
 
 
 def _ticks(top: float) -> list[float]:

@@ -73,7 +73,10 @@ class Minibatch:
         """Each with a name for its file."""
         for image in range(len(self.batch.pixels)):
             picture = Image.fromarray(self.feed.shown(self.batch.pixels[image]))
-            drawing = Drawing(picture)
+            drawing, picture = (
+                Drawing(picture),
+                picture.point(lambda level: level * 0.6),
+            )  # thin lines need a dark ground
             if self.states is not None:
                 drawing.boxes(_some(self.anchors.boxes[self.states[image] > 0]), GREEN, opacity=170)
                 yield f"image_{image}_levels", self._levels(picture, image, self.states[image])

@@ -24,6 +24,8 @@ def pretend_graphs(monkeypatch):
     capture, replays = Graphs._capture, []
 
     def pretend(self, batch):
+        for name, tensor in batch._asdict().items():  # a real capture runs nothing, and so needs no data
+            self._place_for(name, tensor).copy_(tensor)
         graph, inputs, outputs = captured = capture(self, batch)
         graph.replay = lambda: replays.append([old.copy_(new) for old, new in zip(outputs, self.function(inputs))])
         return captured

@@ -1,0 +1,41 @@
+"""The manual's own commands and code run, with the demo's network and a few steps in place of the real ones."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick):
+    shutil.copytree(shapes, "my_data")
+    shutil.copy("my_data/images/val_001.jpg", "photo.jpg")
+    lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("rcnn ")]
+    if any("runs/mine" in command for command in commands) and not any(command[0] == "train" for command in commands):
+        rcnn(*quick, "--data", "my_data", "-o", "runs/mine")
+    for command in commands:
+        rcnn(*command, *["--cfg", "demo", "SOLVER.MAX_ITER=2"] * (command[0] == "train"))
+    for code in blocks(page, "python"):
+        exec(code, {})
+    for config in blocks(page, "yaml"):
+        Path("mine.yaml").write_text(config)
+        rcnn("config", "--cfg", "mine.yaml")
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_key_reference_is_the_schemas():
+    script = runpy.run_path(str(ROOT / "scripts" / "key_reference.py"))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run scripts/key_reference.py"
