@@ -77,7 +77,7 @@ def with_truth(example: Example, dataset: Dataset, slot: Slot, config: Config) -
     objects, scale = dataset.objects_of(slot.image), np.tile(dataset.images.box_scales[slot.image], 2)
     width, offset = example.fit.own_size[0], config.conventions.offset
 
-    boxes, single = corners(objects.boxes_xywh) * scale, ~objects.is_crowd
+    boxes, single = dataset.images.corners(objects.boxes_xywh, slot.image), ~objects.is_crowd
     example = example._replace(boxes=placed(boxes[single], slot.flipped, width), labels=objects.labels[single])
     if config.stored_proposals:
         proposals = stored.tidy(dataset.images.proposals.row(slot.image), example.fit.own_size, offset)
@@ -96,10 +96,6 @@ def placed(boxes: Array, flipped: bool, width: float) -> Array:
     """As float32, and mirrored if the picture is."""
     mirrored = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0]
     return (mirrored if flipped else boxes).astype(np.float32)
-
-
-def corners(boxes_xywh: Array) -> Array:
-    return np.concatenate([boxes_xywh[:, :2], boxes_xywh[:, :2] + boxes_xywh[:, 2:]], 1)
 
 
 def _masks(objects: Objects) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """What a run leaves behind and shows as it goes: the log, the progress bar, the best weights and the report."""
 
+import math
 from typing import Any
 
 from tqdm import tqdm
@@ -30,7 +31,7 @@ class Recorder:
         self.best: Scores | None = None  # if it was scored by this process
         self.headlines: list[float] = []
         self.recent: list[Record] = []
-        self.told_at = job.start.line.get("seconds", 0.0)
+        self.told_at = -math.inf
         total, done = self.config.SOLVER.MAX_ITER, job.start.done
         self.bar = tqdm(
             total=total, initial=done, desc="training", unit="step", dynamic_ncols=True, disable=None if leads else True

@@ -13,7 +13,7 @@ from torch import Tensor
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.batches import Batch
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.examples import corners, placed
+from rcnn_cli.data.examples import placed
 from rcnn_cli.data.order import Plan
 from rcnn_cli.model.targets import MaskTargets, Proposals, RetinaTargets, RoiTargets, RpnTargets
 from rcnn_cli.ops import boxes as box_ops
@@ -35,7 +35,7 @@ def roidb_blob(dataset: Dataset, plan: Plan, config: Config) -> Blobs:
     entries, images, offset = [], dataset.images, config.conventions.offset
     for slot in plan.slots:
         objects, (width, height) = dataset.objects_of(slot.image), images.sizes[slot.image].tolist()
-        boxes = placed(corners(objects.boxes_xywh) * np.tile(images.box_scales[slot.image], 2), slot.flipped, width)
+        boxes = placed(images.corners(objects.boxes_xywh, slot.image), slot.flipped, width)
         entries.append(
             {
                 "id": json.loads(images.ids[slot.image]),

@@ -14,7 +14,6 @@ from tqdm import tqdm
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.examples import corners
 from rcnn_cli.data.resize import Fit, fit, padded
 from rcnn_cli.model.targets import label_anchors, thresholds
 from rcnn_cli.ops import boxes as box_ops
@@ -54,7 +53,7 @@ def training_fits(dataset: Dataset, config: Config) -> Fit:
 def resized_boxes(dataset: Dataset, config: Config) -> Boxes:
     rows = np.flatnonzero(~dataset.objects.is_crowd)
     images, to = dataset.objects.images[rows], training_fits(dataset, config)
-    own = corners(dataset.objects.boxes_xywh[rows]) * np.tile(dataset.images.box_scales[images], 2)
+    own = dataset.images.corners(dataset.objects.boxes_xywh[rows], images)
     boxes, scales, sizes = (torch.from_numpy(array).float() for array in (own, to.scale[images], to.size[images]))
     return Boxes(
         rows,

@@ -8,7 +8,6 @@ from PIL import Image
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
-from rcnn_cli.data.examples import corners
 from rcnn_cli.data.pictures import PictureError, read_picture
 from rcnn_cli.explain.anchor_summary import SIZES, size_classes
 from rcnn_cli.explain.coverage import resized_boxes
@@ -50,7 +49,7 @@ def _annotated(dataset: Dataset, image: int) -> Image.Image:
     images, objects = dataset.images, dataset.objects_of(image)
     picture = read_picture(images.paths[image], images.upright[image], _SIDE)
     drawing = Drawing(picture.image, picture.size, _SIDE, _SIDE)
-    boxes = corners(objects.boxes_xywh) * np.tile(images.box_scales[image], 2)
+    boxes = images.corners(objects.boxes_xywh, image)
     for box, label, is_crowd in zip(boxes[:300].tolist(), objects.labels.tolist(), objects.is_crowd):
         drawing.labelled_box(
             box, label, "crowd" if is_crowd else dataset.classes[label - 1], colour=WHITE if is_crowd else None

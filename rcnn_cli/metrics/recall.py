@@ -5,7 +5,6 @@ import torch
 
 from rcnn_cli.data.box_checks import clipped
 from rcnn_cli.data.dataset import Array, Dataset, Ragged
-from rcnn_cli.data.examples import corners
 from rcnn_cli.data.proposals import tidy
 from rcnn_cli.metrics.coco import Figures
 from rcnn_cli.ops.boxes import iou
@@ -17,7 +16,7 @@ _SIZES = {"": (0, 1e10), "s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, 1e10
 def proposal_recall(dataset: Dataset, proposals: Ragged, offset: int, limits: tuple[int, ...] = (100, 1000)) -> Figures:
     """`AR100`, `ARs100` and so on, for `proposals` in each picture's own pixels, best first."""
     objects, images = dataset.objects, dataset.images
-    boxes = corners(clipped(dataset)) * np.tile(images.box_scales[objects.images], 2)
+    boxes = images.corners(clipped(dataset), objects.images)
     usable = (
         ~objects.is_crowd & ~objects.is_ignored & (boxes[:, 2:] - boxes[:, :2] > offset).all(1) & (objects.areas > 0)
     )

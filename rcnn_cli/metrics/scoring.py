@@ -6,12 +6,10 @@ import numpy as np
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset, Ragged
-from rcnn_cli.data.examples import corners
 from rcnn_cli.data.results import Results
 from rcnn_cli.metrics import coco, mistakes
 from rcnn_cli.metrics.coco import Curves, Figures, Task
 from rcnn_cli.metrics.mistakes import Verdicts
-from rcnn_cli.metrics.recall import proposal_recall
 
 
 class Scores(NamedTuple):
@@ -78,11 +76,13 @@ def _task(
 
 def as_proposals(dataset: Dataset, results: Results) -> Ragged:
     """An RPN's `results`, which are sorted by image, as a row of corners for each picture."""
-    boxes = corners(results.boxes_xywh) * np.tile(dataset.images.box_scales[results.images], 2)
+    boxes = dataset.images.corners(results.boxes_xywh, results.images)
     return Ragged.of(boxes.astype(np.float32), np.bincount(results.images, minlength=len(dataset.images)))
 
 
 def score_proposals(dataset: Dataset, results: Results, offset: int) -> Scores:
+    from rcnn_cli.metrics.recall import proposal_recall  # it needs PyTorch, and scoring a file does not
+
     figures = {
         "images": len(dataset.images),
         "proposals": proposal_recall(dataset, as_proposals(dataset, results), offset),

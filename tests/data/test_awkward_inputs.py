@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose
 
 from rcnn_cli.config.building import build
 from rcnn_cli.config.reading import read_layers
-from rcnn_cli.data.examples import corners
 from rcnn_cli.data.findings import Findings
 from rcnn_cli.data.pictures import read_picture
 from rcnn_cli.data.sources import data_settings
@@ -46,8 +45,9 @@ def test_training_has_the_stated_outcome(name, rcnn):
 def test_the_same_pictures_and_boxes_are_loaded(name, rcnn, tmp_path):
     ours, clean = loaded(name, CASES[name].get("same_with_exif")), loaded("clean")
     assert ours.objects.labels.tolist() == clean.objects.labels.tolist()
-    scales = np.tile(ours.images.box_scales[ours.objects.images], 2)
-    assert_allclose(corners(ours.objects.boxes_xywh) * scales, corners(clean.objects.boxes_xywh), atol=0.01)
+    assert_allclose(
+        *(each.images.corners(each.objects.boxes_xywh, each.objects.images) for each in (ours, clean)), atol=0.01
+    )
     for path, upright, reference in zip(ours.images.paths, ours.images.upright, clean.images.paths, strict=True):
         pixels, expected = (
             np.asarray(picture.image, float) for picture in (read_picture(path, upright), read_picture(reference))

@@ -10,7 +10,7 @@ from PIL import Image
 from rcnn_cli.config.building import build
 from rcnn_cli.data.box_checks import for_training
 from rcnn_cli.data.coco import read_coco
-from rcnn_cli.data.examples import Slot, corners, example_of, placed
+from rcnn_cli.data.examples import Slot, example_of, placed
 from rcnn_cli.data.findings import Findings
 from rcnn_cli.data.order import TrainingOrder
 from rcnn_cli.data.pictures import as_picture
@@ -56,7 +56,9 @@ def test_the_training_list(name, tmp_path):
     assert sorted((ids[slot.image], slot.flipped) for slot in seen) == sorted(zip(case["image_ids"], case["flipped"]))
     for entry, (id, flipped) in enumerate(zip(case["image_ids"], case["flipped"])):
         objects = dataset.objects_of(ids.index(id))
-        boxes = placed(corners(objects.boxes_xywh), flipped, dataset.images.sizes[ids.index(id), 0])
+        boxes = placed(
+            dataset.images.corners(objects.boxes_xywh, objects.images), flipped, dataset.images.sizes[ids.index(id), 0]
+        )
         assert_allclose(boxes, case.boxes(f"entry{entry}_boxes"), atol=1e-3)
         classes = [names[id] for id in case["class_to_category_id"][case[f"entry{entry}_gt_classes"]]]
         assert [dataset.classes[label - 1] for label in objects.labels] == classes

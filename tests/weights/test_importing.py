@@ -1,5 +1,6 @@
 import base64
 import hashlib
+import math
 import os
 import pickle
 import re
@@ -44,6 +45,23 @@ def test_every_parameter_of_detectrons_has_its_place_with_or_without_the_config(
         )
     ours, theirs = (sorted(float(tensor.double().sum()) for tensor in each.values()) for each in (state, blobs))
     assert ours == pytest.approx(theirs, abs=1e-6)
+
+
+@needs_shared
+@pytest.mark.parametrize("name", [name for name in listed_parameters() if "mask_rcnn" in name or "retina" in name])
+def test_weights_start_as_detectrons_do(name):
+    spreads = {}
+    for blob, (shape, initialiser) in listed_parameters()[name].items():
+        kind, _, value = initialiser.rstrip(")").partition("(")
+        fans = {"xavier": math.prod(shape[1:]), "msra": math.prod(shape[:1] + shape[2:]) / 2}
+        spreads[blob] = torch.full(shape, fans[kind] ** -0.5 if kind in fans else abs(float(value)))
+    write_checkpoint(Path("spreads.pkl"), spreads)
+    expected, model = (
+        read_weights("spreads.pkl").tensors,
+        build_detector(build(*read_layers(str(GOLDEN / "configs" / name)))),
+    )
+    for layer, tensor in model.state_dict().items():
+        assert tensor.square().mean().sqrt() == pytest.approx(expected[layer].mean().item(), rel=0.1), layer
 
 
 @needs_shared
