@@ -27,15 +27,18 @@ def check(
     """
     from rcnn_cli.data.findings import Finding, Findings
     from rcnn_cli.data.sources import data_settings
-    from rcnn_cli.data.splits import read_data
+    from rcnn_cli.data.splits import read_data, with_class_count
     from rcnn_cli.explain.data_summary import contact_sheet, describe_data
     from rcnn_cli.explain.drawing import save_picture
 
-    config, findings = o.request_of(cfg, overrides, data_settings(data, val, images, exif)).build(), Findings()
+    config, findings = o.request_of(cfg, overrides).build(), Findings()
     summary: dict[str, Any] = {"train": None, "val": None, "pictures": []}
-    with results_folder(output, config.OUTPUT_DIR, "check") as folder:
+    with results_folder(output, config.OUTPUT_DIR, "check", ["train.png", "val.png"]) as folder:
         try:
-            splits = read_data(config, findings)._asdict()
+            request = o.request_of(cfg, overrides, data_settings(data, val, images, exif))
+            splits = read_data(request.build(), findings)._asdict()
+            if not findings.errors:
+                with_class_count(config, request, splits["train"])
         except InputError as error:
             splits = {}
             findings.found.append(Finding("error", str(error)))

@@ -49,8 +49,11 @@ def dump_blobs(
 
     if image and iteration is not None:
         raise InputError("Give --image or --iteration, not both.")
-    request = o.request_of(cfg or (None if weights else "finetune"), overrides, data_settings(data, val, images, exif))
-    with results_folder(output, request.build().OUTPUT_DIR, "blobs") as folder:
+    reading = exif or ("auto" if data and weights else None)  # a run's own holds for no other data
+    request = o.request_of(
+        cfg or (None if weights else "finetune"), overrides, data_settings(data, val, images, reading)
+    )
+    with results_folder(output, request.build().OUTPUT_DIR, "blobs", ["blobs.npz", "image_[0-9]*.png"]) as folder:
         config, model = request.build(), None
         if weights:
             from rcnn_cli.engine.prediction import loaded_model, model_weights

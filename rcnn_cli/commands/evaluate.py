@@ -52,11 +52,8 @@ def evaluate(
             f"{models[-1]} is one argument too many: give one model or --detections, then KEY VALUE pairs."
         )
     request = o.request_of(cfg, overrides, data_settings(None, None, images, exif))
-    with results_folder(output, request.build().OUTPUT_DIR, "eval") as folder:
-        if (folder / "run.json").exists():
-            raise InputError(
-                f"{folder} is a run's folder, whose scores and report would be overwritten. Give another with -o."
-            )
+    written = ["metrics.json", "report.html", *([] if detections else ["detections.json", "proposals.npz"])]
+    with results_folder(output, request.build().OUTPUT_DIR, "eval", written) as folder:
         if detections:
             from rcnn_cli.explain.results_file import score_file
 

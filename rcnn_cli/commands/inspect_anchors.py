@@ -41,7 +41,7 @@ def inspect_anchors(
     config = o.request_of(cfg, overrides, data_settings(data, None, images, exif)).build()
     summary = describe_anchors(config)
     if suggest or has_training_data(config):
-        with results_folder(output, config.OUTPUT_DIR, "anchors") as folder:
+        with results_folder(output, config.OUTPUT_DIR, "anchors", ["anchors.png", "boxes.json"]) as folder:
             summary |= _coverage(config, suggest, folder)
     print_json(summary) if as_json else _print(summary)
 

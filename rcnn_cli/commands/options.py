@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rcnn_cli.config.building import Request
     from rcnn_cli.config.keys import Settings
 
-_KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.[A-Z0-9_]+)*")
+_KEY = re.compile(r"[A-Z]+(\.[A-Z]+)*[._][A-Z_]{5,}|[A-Z]+_[A-Z_]+|-.*")
 
 
 class ExifReading(StrEnum):
@@ -59,14 +59,12 @@ def request_of(cfg: str | None, overrides: Sequence[str] | None, options: "Setti
 
 def split_overrides(words: Sequence[str] | None) -> tuple[list[str], list[str]]:
     """The models and paths that come first, and the overrides that follow them."""
-    from rcnn_cli.config.keys import KEYS
+    from rcnn_cli.config.keys import KEYS, SECTIONS
 
     words = list(words or ())
     for place, word in enumerate(words):
         name = word.partition("=")[0]
-        is_key = name in KEYS or (
-            (_KEY.fullmatch(name) or name.upper() in KEYS or name.startswith("-")) and not Path(word).exists()
-        )
-        if is_key and (name in KEYS or "=" in word or place + 1 < len(words) or name.startswith("-")):
+        is_meant_as_key = name.upper() in KEYS or name.upper().rpartition(".")[0] in SECTIONS or _KEY.fullmatch(name)
+        if name in KEYS or (is_meant_as_key and not Path(word).exists()):
             return words[:place], words[place:]
     return words, []

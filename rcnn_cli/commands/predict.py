@@ -43,7 +43,7 @@ def predict(
     if len(sources) < 2:
         raise InputError("Give a model, and then at least one image or folder.")
     request = o.request_of(cfg, overrides)
-    with results_folder(output, request.build().OUTPUT_DIR, "predict") as folder:
+    with results_folder(output, request.build().OUTPUT_DIR, "predict", ["detections.json"]) as folder:
         paths = find_images(sources[1:], folder)
         predictor = Predictor(sources[0], request, Hardware(device, precision.value, plain), threshold)
         summary = predict_files(predictor, paths, threshold, folder, pictures)

@@ -96,6 +96,8 @@ def _literal(value: object, kind: inspect.Type) -> object:
     if isinstance(value, str):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             parsed = ast.literal_eval(value.strip())
+        if parsed is value and isinstance(kind, inspect.VarTupleType) and value.startswith("[") and value.endswith("]"):
+            parsed = [item.strip() for item in value[1:-1].split(",")]  # names without their quotes
     if isinstance(kind, inspect.StrType) and not isinstance(parsed, str) and not isinstance(value, list | dict):
         return "" if value is None else str(value)
     return parsed

@@ -39,6 +39,11 @@ MASK_HEADS = {
 
 def body_of(config: Config) -> Body:
     named = _BODY.fullmatch(config.MODEL.CONV_BODY)
+    if not config.MODEL.CONV_BODY:
+        raise InputError(
+            "The config has no MODEL.CONV_BODY. To change a few keys of a shipped one, start it with `_BASE_: "
+            "finetune`."
+        )
     if named is None:
         raise InputError(
             f"MODEL.CONV_BODY {config.MODEL.CONV_BODY!r} is not supported. Use FPN.add_fpn_ResNet50_conv5_body, "

@@ -54,6 +54,8 @@ def read_overrides(words: Sequence[str]) -> Settings:
         name, equals, text = word.partition("=")
         if name.startswith("-"):
             raise InputError(f"There is no option {name}. See --help.")
+        if name not in KEYS and not equals and Path(word).exists():
+            raise InputError(f"{word} is not a config key. Data goes after --data, and a config after --cfg.")
         value = text if equals else next(remaining, None)
         if value is None and name in KEYS:
             raise InputError(f"The override {name} has no value. Write `{name} VALUE`.")
@@ -87,7 +89,10 @@ def _read_file(path: Path) -> Settings:
         raise InputError(f"{path} is nested too deeply to be a config.") from error
     except (yaml.YAMLError, ValueError) as error:
         reason = str(error).replace('"<byte string>"', path.name)
+        reason += "\nIndent with spaces: YAML takes no tabs." * ("'\\t'" in reason)
         raise InputError(f"{path} is not valid YAML: {reason}") from error
+    if not settings:
+        raise InputError(f"{path} is empty: it sets no key. A config usually starts with `_BASE_: finetune`.")
     return settings
 
 
@@ -110,6 +115,10 @@ def _entries(node: yaml.Node | None, prefix: str, path: Path) -> Iterator[tuple[
         raise InputError(f"{path}, line {node.start_mark.line + 1}: expected `KEY: value` lines here.")
     for key, value in node.value:
         name = prefix + key.value
+        if key.value == "<<":
+            raise InputError(
+                f"{path}, line {key.start_mark.line + 1}: `<<` is not read. Write the keys out, or use _BASE_."
+            )
         if name in SECTIONS:
             yield from _entries(value, name + ".", path)
         else:

@@ -1,6 +1,7 @@
 """Examples gathered into tensors of fixed shapes, first on the host and then on the device."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -81,12 +82,17 @@ def _stacked(lists: Sequence[Array]) -> tuple[Array, Array]:
     return stacked, valid
 
 
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # which is from another pool than the streams that graphs run on
+
+
 class Feeder:
     """Sends a packed batch to the device, which enlarges, normalises and pads the pictures."""
 
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype, self.rule = device, dtype, config.conventions.resize
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.stream = _copying_stream(device) if device.type == "cuda" else None
         self.is_bgr = config.PIXEL_ORDER == "BGR"
         self.mean = torch.tensor(config.PIXEL_MEANS[0][0], dtype=torch.float32, device=device)
         self.std = torch.tensor(config.PIXEL_STDS, dtype=torch.float32, device=device)

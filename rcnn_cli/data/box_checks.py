@@ -12,7 +12,7 @@ MAX_BOXES = 20_000  # an image
 
 
 def check_boxes(dataset: Dataset, findings: Findings) -> Dataset:
-    """What holds for training and scoring alike. Scoring changes nothing more, so that it agrees with pycocotools."""
+    """What holds for training and scoring alike."""
     name, numeric = dataset.source, np.abs(dataset.objects.boxes_xywh).max(1) < 1e15
     findings.group(
         "warning", name, dataset.objects.ids[~numeric], "annotation", "whose `bbox` is not four numbers", "Left out."
@@ -22,7 +22,19 @@ def check_boxes(dataset: Dataset, findings: Findings) -> Dataset:
     findings.group("error", name, crammed, "image", f"with over {MAX_BOXES:,} boxes", "Cut them into tiles.")
     if len(dataset.objects) and (mistake := _format_mistake(dataset)):
         findings.add("error", name, f"{mistake} COCO's bbox is [left, top, width, height] in pixels. Convert them.")
+    elif len(dataset.objects) >= 8 and (share := _overflows(dataset, 0.05).mean()) > 0.25:
+        findings.add(
+            "warning",
+            name,
+            f"{share:.0%} of its boxes run well past the border. Are they corners (xyxy), "
+            "or centres and sizes? COCO's bbox is [left, top, width, height].",
+        )
     return dataset
+
+
+def _overflows(dataset: Dataset, allowance: float) -> Array:
+    boxes, frames = dataset.objects.boxes_xywh, dataset.images.frames[dataset.objects.images]
+    return np.asarray(((boxes[:, :2] + boxes[:, 2:] > frames * (1 + allowance) + 1) & (frames > 0)).any(1))
 
 
 def _format_mistake(dataset: Dataset) -> str | None:
@@ -31,20 +43,50 @@ def _format_mistake(dataset: Dataset) -> str | None:
     first, second = boxes[:, :2], boxes[:, 2:]
     if (boxes <= 1.5).all() and (second < 1).any():
         return "every bbox looks normalised, in fractions of the image's size."
-    if not ((second >= first) & ((second <= frames + 1) | (frames == 0))).all():
+    if not ((second >= first) & ((second <= frames * 1.02 + 1) | (frames == 0))).all():
         return None
-    overflows = ((first + second > frames + 1) & (frames > 0)).any(1)
     fits_corners = np.isclose(areas, (second - first).prod(1), rtol=0.02) & ~np.isclose(
         areas, second.prod(1), rtol=0.02
     )
-    if overflows.mean() > 0.25 or fits_corners.mean() > 0.5:
+    if _overflows(dataset, 0).mean() > 0.25 or fits_corners.mean() > 0.5:
         return "every bbox looks like two corners (xyxy)."
     return None
 
 
+def for_scoring(dataset: Dataset, findings: Findings) -> Dataset:
+    """Warn of boxes that no model can find. They stay, so that the score is the one that pycocotools gives."""
+    objects, name = dataset.objects, dataset.source
+    sides = np.where(dataset.images.sizes[objects.images] > 0, clipped(dataset)[:, 2:], objects.boxes_xywh[:, 2:])
+    unfindable = {
+        "with no extent on the picture": sides.min(1) <= 0,
+        "the exact duplicate of another": _repeats(
+            np.column_stack([objects.images, objects.labels, objects.is_crowd, objects.boxes_xywh])
+        ),
+        "marked `ignore`, which COCO's scores do not heed": objects.is_ignored,
+    }
+    for reason, marked in unfindable.items():
+        findings.group(
+            "warning", name, objects.ids[marked & ~objects.is_crowd], "box", reason, "Scored as objects to find."
+        )
+    findings.group(
+        "warning",
+        name,
+        objects.ids[(objects.areas == 0) & (sides.min(1) > 0)],
+        "box",
+        "whose `area` is 0",
+        "Scored as small objects.",
+    )
+    if not len(objects):
+        findings.add("note", name, "it has no annotations, so there are no scores.")
+    areas = np.where(
+        objects.areas < 0, np.abs(objects.boxes_xywh[:, 2:].prod(1)), objects.areas
+    )  # -1 stands for unknown
+    return replace(dataset, objects=replace(objects, areas=areas))
+
+
 def for_training(dataset: Dataset, config: Config, findings: Findings, keep_all_images: bool = False) -> Dataset:
     """Clip the boxes, and keep the objects and images worth learning from. Crowd regions stay, marked as such."""
-    had_objects = dataset.object_counts() > 0
+    had_objects = dataset.images.is_annotated
     dataset = dataset.with_objects(~_unusable(dataset, config, findings))
     objects, name, names = dataset.objects, dataset.source, dataset.images.names
     inside = clipped(dataset)

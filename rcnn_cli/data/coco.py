@@ -20,17 +20,20 @@ _WHOLE_NUMBER = re.compile(r"\s*(-?(?:0|[1-9][0-9]{0,30}))(\.0*)?\s*")
 _NO_BOX = (float("nan"),) * 4
 
 
+Number = float | str | None  # where one may be left out, people also write "" or "n/a"
+
+
 class _Image(Struct, gc=False):
     id: Id
     file_name: str = ""
-    width: float | None = None
-    height: float | None = None
+    width: Number = None
+    height: Number = None
 
 
 class _Category(Struct, gc=False):
     id: Id
     name: str | int | None = None
-    supercategory: str | int | None = None
+    supercategory: Any = None
 
 
 class _Annotation(Struct, gc=False):
@@ -38,9 +41,9 @@ class _Annotation(Struct, gc=False):
     id: Id | None = None
     category_id: Id | None = None
     bbox: tuple[float | None, ...] | None = None
-    area: float | None = None
-    iscrowd: float | bool | None = None
-    ignore: float | bool | None = None
+    area: Number = None
+    iscrowd: Number | bool = None
+    ignore: Number | bool = None
 
 
 class _MaskAnnotation(_Annotation, gc=False):
@@ -80,6 +83,18 @@ def boxes_of(written: Sequence[tuple[float | None, ...] | None]) -> Array:
     return np.array(list(chain.from_iterable(whole)), np.float64).reshape(-1, 4)
 
 
+def _numbers(written: Sequence[Number]) -> Array:
+    """NaN for what is absent or no number."""
+
+    def number(text: str) -> float:
+        try:
+            return 1.0 if text.lower() == "true" else float(text)
+        except ValueError:
+            return float("nan")
+
+    return np.array([number(each) if type(each) is str else each for each in written], np.float64)
+
+
 def read_coco(path: Path, findings: Findings, with_masks: bool = False) -> Dataset:
     kind = "a COCO annotation file, which is an object with `images`, `annotations` and `categories`"
     schema: Any = _File[_MaskAnnotation] if with_masks else _File[_Annotation]
@@ -92,7 +107,7 @@ def read_coco(path: Path, findings: Findings, with_masks: bool = False) -> Datas
     _report_strays(annotations, objects, source, findings)
     order = np.argsort(objects.images, kind="stable")
     order = order[((objects.images >= 0) & (objects.labels > 0))[order]]
-    return Dataset(source, classes, categories, _images(file.images), objects[order])
+    return Dataset(source, classes, categories, _images(file.images, objects.images), objects[order])
 
 
 def _image_places(images: list[_Image], source: str, findings: Findings) -> dict[Id, int]:
@@ -108,13 +123,14 @@ def _image_places(images: list[_Image], source: str, findings: Findings) -> dict
     return {key(image.id): place for place, image in enumerate(images)}
 
 
-def _images(images: list[_Image]) -> Images:
+def _images(images: list[_Image], annotated: Array) -> Images:
     count = len(images)
-    sizes = np.array([(image.width or 0, image.height or 0) for image in images], np.float64).reshape(-1, 2)
+    sizes = _numbers([side for image in images for side in (image.width, image.height)]).reshape(-1, 2)
     return Images(
         ids=np.array([str(id) if type(id := image.id) is int else json.dumps(id) for image in images], TEXT),
         names=np.array([image.file_name for image in images], TEXT),
-        paths=np.zeros(count, TEXT),
+        is_annotated=np.isin(np.arange(count), annotated),
+        paths=np.zeros(count, bytes),
         sizes=np.nan_to_num(sizes).clip(0, 1 << 30).round().astype(np.int64),
         upright=np.ones(count, bool),
         box_scales=np.ones((count, 2)),
@@ -128,10 +144,10 @@ def _classes(
 ) -> tuple[tuple[str, ...], tuple[tuple[Id, str], ...]]:
     """The class names in order of id, and the categories that stand for them."""
     used = {key(id) for id in {annotation.category_id for annotation in annotations} if id is not None}
-    children = Counter(category.supercategory for category in listed)
+    children = Counter(str(category.supercategory) for category in listed)
 
     def is_heading(category: _Category) -> bool:
-        others = children[category.name] - (category.supercategory == category.name)
+        others = children[str(category.name)] - (category.supercategory == category.name)
         return category.name is not None and key(category.id) not in used and others > 0
 
     headings = [category.name for category in listed if is_heading(category)]
@@ -155,7 +171,7 @@ def _name(category: _Category) -> str:
 
 def _objects(annotations: Sequence[_Annotation], image_places: dict[Id, int], labels: dict[Id, int]) -> Objects:
     boxes = boxes_of([annotation.bbox for annotation in annotations])
-    areas = np.array([annotation.area for annotation in annotations], np.float64)
+    areas = _numbers([annotation.area for annotation in annotations])
     masks = [annotation.segmentation for annotation in annotations if isinstance(annotation, _MaskAnnotation)]
     with np.errstate(all="ignore"):
         areas = np.where(np.isfinite(areas), areas, boxes[:, 2] * boxes[:, 3])
@@ -165,8 +181,8 @@ def _objects(annotations: Sequence[_Annotation], image_places: dict[Id, int], la
         labels=look_up([annotation.category_id for annotation in annotations], labels),
         boxes_xywh=boxes,
         areas=areas,
-        is_crowd=np.array([annotation.iscrowd for annotation in annotations], bool),
-        is_ignored=np.array([annotation.ignore for annotation in annotations], bool),
+        is_crowd=_numbers([annotation.iscrowd for annotation in annotations]) > 0,
+        is_ignored=_numbers([annotation.ignore for annotation in annotations]) > 0,
         masks=Ragged.of(np.frombuffer(b"".join(masks), np.uint8), [len(mask) for mask in masks] or [0] * len(boxes)),
     )
 

@@ -63,7 +63,8 @@ class Table:
 class Images(Table):
     ids: Array  # the file's own, as JSON text
     names: Array  # the file's `file_name`
-    paths: Array
+    is_annotated: Array  # in the file, whatever has been left out since
+    paths: Array  # as bytes, which a path need not be text to be
     sizes: Array  # [I, 2], of the picture as it is read
     upright: Array  # it is read with its EXIF orientation applied
     box_scales: Array  # [I, 2], the picture's pixels for each unit of the file's coordinates

@@ -1,5 +1,6 @@
 """One image made ready for a batch. This is the work that the loader's processes do."""
 
+import os
 from typing import NamedTuple
 
 import numpy as np
@@ -114,5 +115,5 @@ def _picture(dataset: Dataset, slot: Slot, config: Config) -> Picture:
         if list(picture.size) != images.sizes[slot.image].tolist():
             raise PictureError("its size has changed")
     except PictureError as error:
-        raise RunError(f"The image {images.paths[slot.image]} can no longer be read: {error}.") from error
+        raise RunError(f"The image {os.fsdecode(images.paths[slot.image])} can no longer be read: {error}.") from error
     return picture

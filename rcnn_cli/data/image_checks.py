@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from rcnn_cli.config.schema import Exif
-from rcnn_cli.data.dataset import TEXT, Array, Dataset
+from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.findings import Findings
 from rcnn_cli.data.layouts import Source, find_pictures
 from rcnn_cli.data.pictures import MAX_PIXELS, is_quarter_turn
 from rcnn_cli.data.probes import Probe, probe_all
+from rcnn_cli.messages import InputError
 
 _CHOOSE = (
     "The numbers cannot show how the boxes were drawn. Choose with --exif displayed (on the upright picture), "
@@ -21,11 +22,13 @@ _CHOOSE = (
 def check_images(dataset: Dataset, source: Source, exif: Exif, for_training: bool, findings: Findings) -> Dataset:
     """`dataset` with its pictures' paths and sizes, and without the pictures that cannot be used."""
     names, name = dataset.images.names, dataset.source
+    if len(names) and (names == "").all():
+        raise InputError(f"{name}: its images have no `file_name`, so their pictures cannot be found.")
     folder, found = find_pictures(source, names.tolist())
-    paths = np.array(found, TEXT)
+    paths = np.array(found, bytes)
     where = f"Looked in {folder}; name another folder with --images."
-    findings.group("error", name, names[paths == ""], "image", "missing", where)
-    dataset = replace(dataset, images=replace(dataset.images, paths=paths)).with_images(paths != "")
+    findings.group("error", name, names[paths == b""], "image", "missing", where)
+    dataset = replace(dataset, images=replace(dataset.images, paths=paths)).with_images(paths != b"")
 
     probes = probe_all(dataset.images.paths.tolist(), name)
     pairs = list(zip(dataset.images.names.tolist(), probes))
@@ -38,6 +41,9 @@ def check_images(dataset: Dataset, source: Source, exif: Exif, for_training: boo
         findings.group("error", name, damaged, "image", "damaged", "A score needs every image: replace or unlist them.")
     deep = [file for file, probe in pairs if probe.is_deep]
     findings.group("note", name, deep, "image", "with 16-bit pixels", "Scaled from 0..65535 to 0..255.")
+    dark = [file for file, probe in pairs if probe.is_deep and probe.brightest < 20]
+    fix = "If they hold 10 or 12 bits, stretch them to the full range first."
+    findings.group("warning", name, dark, "16-bit image", "nearly black once scaled", fix)
     dataset = dataset.with_images(np.array([not probe.fault for probe in probes], bool))
     return _settle_frames(dataset, [probe for probe in probes if not probe.fault], exif, findings)
 
@@ -59,10 +65,11 @@ def _settle_frames(dataset: Dataset, probes: list[Probe], exif: Exif, findings: 
     fix = "Their boxes may not fit them. Use the pictures that were labelled, or correct the sizes and the boxes."
     findings.group("error", name, mismatches, "image", "of another size than stated", fix)
     dataset = replace(dataset, images=replace(images, sizes=sizes))
+    fits_upright, fits_stored = _boxes_fit(dataset, sizes), _boxes_fit(dataset, stored)
+    in_doubt |= turned & ~images.sizes.all(1) & fits_stored & ~fits_upright  # no size is stated, and the boxes object
     if exif == "auto" and in_doubt.any():
-        fits_upright, fits_stored = _boxes_fit(dataset, sizes), _boxes_fit(dataset, stored)
         proof = (turned & (images.sizes == sizes).all(1)) | (in_doubt & fits_upright & ~fits_stored)
-        what = "turned by an EXIF tag, yet listed with the size as stored"
+        what = "turned by an EXIF tag, yet listed with a size or boxes that suit the pixels as stored"
         if proof.any() and not (in_doubt & fits_stored & ~fits_upright).any():
             findings.group(
                 "note",

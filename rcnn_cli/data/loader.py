@@ -1,5 +1,6 @@
 """Making batches in other processes while the model runs."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -53,7 +54,9 @@ def load_batches(
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,  # they share the data set
         generator=torch.Generator(),
     )
+    gc.freeze()  # or a forked worker might collect its parent's garbage, and free a GPU's memory that it cannot reach
     parcels = iter(loader)
+    gc.unfreeze()
     if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
         # PyTorch's handler reports a dead worker wherever the main thread is, which could be halfway through an update.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

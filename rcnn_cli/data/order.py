@@ -101,9 +101,10 @@ def inference_order(own_sizes: Array, config: Config, most_pixels: int) -> Itera
     for image, (width, height) in enumerate(canvases.tolist()):
         alike.setdefault((width, height), []).append(Slot(image, test.SCALE, test.MAX_SIZE))
     for canvas, slots in alike.items():
-        step = images_at_once(canvas, most_pixels)
+        step = images_at_once(canvas, most_pixels, config)
         yield from (Plan(tuple(slots[start : start + step]), canvas) for start in range(0, len(slots), step))
 
 
-def images_at_once(canvas: tuple[int, int], most_pixels: int) -> int:
-    return max(1, min(16, most_pixels // (canvas[0] * canvas[1])))
+def images_at_once(canvas: tuple[int, int], most_pixels: int, config: Config) -> int:
+    most_images = 16 if config.FPN.FPN_ON else 2  # without a pyramid, one image's pooled RoIs are 200 million numbers
+    return max(1, min(most_images, most_pixels // (canvas[0] * canvas[1])))

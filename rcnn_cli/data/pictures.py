@@ -1,6 +1,8 @@
 """Picture files as 8-bit RGB."""
 
 import hashlib
+import os
+import struct
 import warnings
 from pathlib import Path
 
@@ -23,6 +25,7 @@ _TURNS = {
 }
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # of damaged tags
 
 
 class PictureError(Exception):
@@ -48,10 +51,10 @@ def is_quarter_turn(orientation: int) -> bool:
     return orientation >= 5
 
 
-def read_picture(path: str | Path, upright: bool = True, least_side: int | None = None) -> Picture:
+def read_picture(path: str | bytes | Path, upright: bool = True, least_side: int | None = None) -> Picture:
     """Decode a file. A JPEG is decoded at a half, quarter or eighth of its size if that leaves `least_side` a side."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(os.fsdecode(path), formats=_FORMATS) as image:
             return as_picture(image, upright, least_side)
     except Image.DecompressionBombError as error:
         raise PictureTooLarge from error
@@ -59,6 +62,15 @@ def read_picture(path: str | Path, upright: bool = True, least_side: int | None 
         raise PictureError("it is not a picture of a known format") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise PictureError(getattr(error, "strerror", None) or str(error)) from error
+
+
+def _orientation(image: Image.Image) -> int:
+    """A viewer shows a picture whose tags are damaged as it is stored."""
+    try:
+        tag = image.getexif().get(ExifTags.Base.Orientation)
+    except (struct.error, SyntaxError, ValueError, OSError):
+        return 1
+    return int(tag) if tag in _TURNS else 1
 
 
 def as_picture(image: Image.Image, upright: bool = True, least_side: int | None = None) -> Picture:
@@ -70,8 +82,7 @@ def as_picture(image: Image.Image, upright: bool = True, least_side: int | None 
     if least_side:
         image.draft(None, (least_side, least_side))
     image.load()
-    tag = image.getexif().get(ExifTags.Base.Orientation)
-    orientation, is_deep = int(tag) if tag in _TURNS else 1, image.mode.startswith("I")
+    orientation, is_deep = _orientation(image), image.mode.startswith("I")
     if is_deep:  # Pillow's conversion would clip at 255
         image = Image.fromarray((np.asarray(image, np.float32) / 257).round().clip(0, 255).astype(np.uint8))
     if image.mode != "RGB":

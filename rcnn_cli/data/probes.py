@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from tqdm import tqdm
 
 from rcnn_cli.data.pictures import PictureError, PictureTooLarge, read_picture
@@ -24,16 +25,16 @@ class Probe(msgspec.Struct, array_like=True, frozen=True, gc=False):
     digest: int = 0
     fault: str = ""
     is_too_large: bool = False
+    brightest: int = 255  # of a 16-bit picture, once scaled
 
 
-def probe_all(paths: Sequence[str], annotation_file: str) -> list[Probe]:
+def probe_all(paths: Sequence[bytes], annotation_file: str) -> list[Probe]:
     name = hashlib.sha256(os.fsencode(Path(annotation_file).resolve())).hexdigest()[:24]
     memory = cache_folder() / "checks" / f"{name}.msgpack"
     known: dict[bytes, Probe] = {}
     with suppress(OSError, msgspec.DecodeError):
         known = msgspec.msgpack.decode(memory.read_bytes(), type=dict[bytes, Probe])
-    keys = [os.fsencode(path) for path in paths]
-    stale = [key for key in keys if key not in known or known[key].fault or known[key].stamp != _stamp(key)]
+    stale = [key for key in paths if key not in known or known[key].fault or known[key].stamp != _stamp(key)]
     # Pillow decodes without holding the interpreter's lock, so threads are enough.
     bar = tqdm(total=len(stale), desc="checking images", delay=1, leave=False, disable=None)
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, bar:
@@ -43,8 +44,8 @@ def probe_all(paths: Sequence[str], annotation_file: str) -> list[Probe]:
             bar.update(len(some))
     if stale:
         with suppress(OSError):  # a cache that cannot be written costs only time
-            write_bytes(memory, msgspec.msgpack.encode({key: known[key] for key in keys}))
-    return [known[key] for key in keys]
+            write_bytes(memory, msgspec.msgpack.encode({key: known[key] for key in paths}))
+    return [known[key] for key in paths]
 
 
 def _stamp(path: bytes) -> tuple[int, int]:
@@ -55,7 +56,8 @@ def _stamp(path: bytes) -> tuple[int, int]:
 def _probe(path: bytes) -> Probe:
     stamp = _stamp(path)
     try:
-        picture = read_picture(os.fsdecode(path), upright=False, least_side=32)
+        picture = read_picture(path, upright=False, least_side=32)
     except PictureError as error:
         return Probe(stamp, fault=str(error), is_too_large=isinstance(error, PictureTooLarge))
-    return Probe(stamp, picture.size, picture.orientation, picture.is_deep, picture.digest())
+    brightest = int(np.asarray(picture.image).max()) if picture.is_deep else 255
+    return Probe(stamp, picture.size, picture.orientation, picture.is_deep, picture.digest(), brightest=brightest)

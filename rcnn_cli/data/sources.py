@@ -6,7 +6,7 @@ from typing import Literal
 from rcnn_cli.config.keys import Settings
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.catalogue import CATALOGUE, catalogued, data_root, is_catalogued
-from rcnn_cli.data.layouts import Source, training_file, validation_file
+from rcnn_cli.data.layouts import Source, is_for_scoring, training_file, validation_file
 from rcnn_cli.messages import InputError
 
 Role = Literal["TRAIN", "TEST"]
@@ -42,10 +42,11 @@ def scoring_settings(data: Path | None, config: Config) -> Settings:
         return {}
     name = _given(data)
     file = name if is_catalogued(name) else str(source_of(name, config, "TEST").annotations)
-    if Path(name).is_dir() and not config.TEST.DATASETS and (file,) == config.TRAIN.DATASETS:
-        return {}  # the folder's validation split is the tenth that was held out
+    settings: Settings = {"TEST.DATASETS": (file,)}
+    if Path(name).is_dir() and not is_for_scoring(Path(file)):  # its validation split is a tenth of that file
+        settings = {"TRAIN.DATASETS": (file,), "TEST.DATASETS": ()}
     is_own = file in config.TRAIN.DATASETS + config.TEST.DATASETS
-    return {"TEST.DATASETS": (file,)} | ({} if is_own else {"IMAGE_DIR": "", "EXIF": "auto"})
+    return settings | ({} if is_own else {"IMAGE_DIR": "", "EXIF": "auto"})
 
 
 def has_training_data(config: Config) -> bool:

@@ -1,14 +1,15 @@
 """From a config to checked training and validation data. `train` and `check` both come through here."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from rcnn_cli.config.building import Request, updated
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.box_checks import check_boxes, for_training
+from rcnn_cli.data.box_checks import check_boxes, for_scoring, for_training
 from rcnn_cli.data.coco import read_coco
 from rcnn_cli.data.dataset import Array, Dataset, union
 from rcnn_cli.data.findings import Findings
@@ -67,8 +68,15 @@ def read_data(config: Config, findings: Findings) -> Data:
         val = read_checked(config, "TEST", 0, findings)
     else:
         train, val = hold_out(train, findings)
-    _compare(train, val, config, findings)
-    val = labelled_as(val, train.classes, "the training data", findings)
+    if len(config.TEST.DATASETS) > 1:
+        findings.add(
+            "note", val.source, "of the test sets, training validates on this one. `rcnn eval` scores them all."
+        )
+    if val is not train:
+        _compare(train, val, config, findings)
+    val = labelled_as(
+        for_scoring(val, findings) if len(val.objects) else val, train.classes, "the training data", findings
+    )
     train = for_training(train, config, findings)
     if not findings.errors:
         if train.objects.is_crowd.all():
@@ -92,20 +100,35 @@ def with_class_count(config: Config, request: Request, train: Dataset) -> Config
 
 
 def hold_out(dataset: Dataset, findings: Findings) -> tuple[Dataset, Dataset]:
-    """Set a tenth aside, of the annotated images and of the empty ones. Only their names decide which."""
+    """Set a tenth aside, of the annotated images and of the empty ones. Their names decide which, not their order."""
     names = dataset.images.names.tolist()
     lots = np.array([hashlib.sha256(name.encode()).hexdigest() for name in names])
     annotated, held = dataset.object_counts() > 0, np.zeros(len(names), bool)
     if annotated.sum() < 2:
-        findings.add("warning", dataset.source, "it is too small to split, so scores are on the training image.")
+        if annotated.any():
+            findings.add("warning", dataset.source, "it is too small to split, so scores are on the training image.")
         return dataset, dataset
     total = max(1, round(len(names) / 10))
     of_annotated = max(1, round(total * annotated.mean()))
     for kind, count in ((annotated, of_annotated), (~annotated, total - of_annotated)):
-        held[np.flatnonzero(kind)[np.argsort(lots[kind], kind="stable")[:count]]] = True
-    message = f"there is no validation file, so a fixed tenth ({counted(total, 'image')}) is held out. --val names one."
+        drawn = np.flatnonzero(kind)[np.argsort(lots[kind], kind="stable")]
+        held[list(islice(_spare(dataset, drawn), count)) or drawn[:count]] = True
+    message = (
+        f"there is no validation file, so a fixed tenth ({counted(int(held.sum()), 'image')}) is held out. "
+        "--val names one."
+    )
     findings.add("note", dataset.source, message)
     return dataset.with_images(~held), dataset.with_images(held)
+
+
+def _spare(dataset: Dataset, images: Array) -> Iterator[int]:
+    """Those of `images` that can go, one after another, without taking the last of some class with them."""
+    left = np.bincount(dataset.objects.labels, minlength=len(dataset.classes) + 1)
+    for image in images.tolist():
+        taken = np.bincount(dataset.objects_of(image).labels, minlength=len(left))
+        if (left > taken)[taken > 0].all():
+            left -= taken
+            yield image
 
 
 def labelled_as(dataset: Dataset, classes: Sequence[str], owner: str, findings: Findings) -> Dataset:

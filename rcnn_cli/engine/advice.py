@@ -31,6 +31,11 @@ def warn_of_rate(config: Config) -> None:
             f"{solver.OPTIMIZER} and a batch of "
             f"{counted(config.batch_size, 'image')}. Training may diverge."
         )
+    if solver.LR_POLICY.startswith("steps_with") and 0 < solver.STEPS[-1] < solver.MAX_ITER / 3:
+        log.warning(
+            f"SOLVER.STEPS ends at {solver.STEPS[-1]:,} of {solver.MAX_ITER:,} iterations, "
+            "so most of the run is at its last rate."
+        )
 
 
 def warn_of_length(seconds_left: float, config: Config, runtime: Runtime) -> None:

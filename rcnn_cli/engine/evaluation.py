@@ -21,7 +21,7 @@ from rcnn_cli.data.order import TrainingOrder, inference_order
 from rcnn_cli.data.proposals import write_proposals
 from rcnn_cli.data.results import Results, encode_results
 from rcnn_cli.engine.inference import Found, Inference
-from rcnn_cli.engine.runtime import Runtime
+from rcnn_cli.engine.runtime import Runtime, is_out_of_memory
 from rcnn_cli.engine.team import Team
 from rcnn_cli.files.writing import write_bytes
 from rcnn_cli.messages import log
@@ -100,6 +100,7 @@ def in_file_frame(found: Found, dataset: Dataset, image: int, config: Config) ->
     )
 
 
+@torch.no_grad()
 def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime) -> float | None:
     """The training loss on the same few validation images each time. It has an order of its own, and draws nothing."""
     config = updated(model.config, {"NUM_GPUS": 1, "TRAIN.USE_FLIPPED": False})
@@ -108,11 +109,13 @@ def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime) -> floa
         return None
     order, feed = TrainingOrder(dataset.images.sizes, config), Feeder(config, runtime.device, runtime.dtype)
     plans = map(order, range(-(-min(len(dataset.images), _LOSS_IMAGES) // config.batch_size)))
-    with torch.no_grad():
-        losses = [
-            torch.stack(list(model.losses(feed(packed)).values())).sum()
-            for packed in load_batches(dataset, plans, training_example, config, 0)
-        ]
+    batches = map(feed, load_batches(dataset, plans, training_example, config, 0))
+    try:
+        losses = [torch.stack(list(model.losses(batch).values())).sum() for batch in batches]
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
     loss = torch.stack(losses).mean()
     return float(loss) if loss.isfinite() else None
 

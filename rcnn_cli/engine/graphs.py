@@ -1,5 +1,7 @@
 """Replaying a function of a batch as one CUDA graph, which spares the host a launch for each of its kernels."""
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +12,9 @@ from rcnn_cli.data.batches import Batch
 
 Function = Callable[[Batch], tuple[Tensor, ...]]
 MAX_GRAPHS = 128
+# PyTorch hands out the same 32 streams in turn, and destroying a graph frees its stream's cuBLAS workspace. So two
+# living sets of graphs must never share a stream, and one is taken again only once its owner is gone.
+_SPARE_STREAMS: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class _Captured(NamedTuple):
@@ -26,7 +31,10 @@ class Graphs:
     """
 
     def __init__(self, function: Function) -> None:
-        self.function, self.stream, self.pool = function, torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        spare = _SPARE_STREAMS[torch.cuda.current_device()]
+        self.stream = spare.pop() if spare else torch.cuda.Stream()
+        weakref.finalize(self, spare.append, self.stream)
+        self.function, self.pool = function, torch.cuda.graph_pool_handle()
         self.captured: dict[tuple[torch.Size, ...], _Captured | None] = {}
         self.storage: dict[str, Tensor] = {}
 

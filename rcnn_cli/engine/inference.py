@@ -53,13 +53,15 @@ class Inference:
     def __init__(self, model: Detector, runtime: Runtime) -> None:
         self.config, self.runtime = model.config, runtime
         self.model = model.settled(runtime.dtype).to(runtime.device).use(runtime.kernels)
+        # The current GPU is a setting of each thread, and a server may call from any. -1 changes nothing.
+        self.gpu = runtime.device.index if runtime.device.type == "cuda" else -1
         self.feed = Feeder(self.config, runtime.device, runtime.dtype)
         self.graphs: Function | None = Graphs(self.model.detect) if "graphs" in runtime.levers else None
 
     def __call__(self, batches: Iterable[Packed]) -> Iterator[list[Found]]:
         waiting = None
         for packed in batches:
-            with torch.no_grad():
+            with torch.no_grad(), torch.cuda.device(self.gpu):
                 queued = Later(*self._detect(self.feed(packed)))
             if waiting is not None:
                 yield by_image(Detections(*waiting.read()))

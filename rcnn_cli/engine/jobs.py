@@ -49,7 +49,6 @@ def prepare(request: Request, folder: RunFolder) -> Job | Record:
     if request.build().TENSORBOARD and not importlib.util.find_spec("tensorboard"):
         raise InputError("TENSORBOARD needs a package that is not installed: pip install tensorboard")
     about = folder.about()
-    start = folder.latest_snapshot() if about else None
     if about is None:
         job, about = _new_job(request, folder)
     else:
@@ -61,6 +60,11 @@ def prepare(request: Request, folder: RunFolder) -> Job | Record:
                 f"The run in {folder.path} has already finished, after {counted(result['iterations'], 'iteration')}."
             )
             return dict(result, weights=str(folder.path / BEST))
+        start = folder.latest_snapshot()
+        if start and start.done > config.SOLVER.MAX_ITER:
+            raise InputError(
+                f"{folder.path} is already at iteration {start.done:,}, past SOLVER.MAX_ITER. Give at least that."
+            )
         if result and start is None:
             raise InputError(
                 f"{folder.path} has no snapshot to go on from. Train into another folder, "
@@ -150,5 +154,7 @@ def _resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config
             f"{folder.path} holds another run: {first_few(changed, 8)}.\nGive its own settings to resume it, "
             "or another folder with -o."
         )
+    asked = request.build({"MODEL.CONVENTIONS": stored.MODEL.CONVENTIONS})  # which the weights may have decided
     fitted = flatten(fit_schedule(asked, len(data.train.images))) | anchored(asked)
-    return updated(stored, {name: fitted[name] for name in _FREE + _FREE_WITH_LENGTH}), data
+    free = _FREE + (_FREE_WITH_LENGTH if fitted["SOLVER.MAX_ITER"] != stored.SOLVER.MAX_ITER else ())
+    return updated(stored, {name: fitted[name] for name in free}), data

@@ -157,7 +157,9 @@ class Predictor:
                 continue
             width, height = padded(example.fit.size, self.config.pad_multiple).tolist()
             alike.setdefault((width, height), []).append((place, example))
-            if len(alike[width, height]) == images_at_once((width, height), self._inference.runtime.pixels_at_once):
+            if len(alike[width, height]) == images_at_once(
+                (width, height), self._inference.runtime.pixels_at_once, self.config
+            ):
                 yield (width, height), alike.pop((width, height))
             elif sum(map(len, alike.values())) > _MOST_WAITING:
                 fullest = max(alike, key=lambda canvas: len(alike[canvas]))

@@ -29,6 +29,8 @@ def find_images(arguments: Sequence[str], results: Path) -> list[Path]:
     found = list(dict.fromkeys(image for path in paths for image in (_under(path) if path.is_dir() else [path])))
     if not found:
         raise InputError(f"There are no images in {first_few(paths)}.")
+    if unread := [file.name for path in paths if path.is_dir() for file in path.rglob("*.[hH][eE][iI][cCfF]")]:
+        log.warning(f"HEIC photographs cannot be read, and are passed over: {first_few(unread)}. Convert them to JPEG.")
     drawn = results / PICTURES
     is_foreign = drawn.is_dir() and any(drawn.iterdir()) and not (drawn / _MARK).exists()
     if is_foreign or any(path.resolve().is_relative_to(drawn.resolve()) for path in paths):

@@ -44,7 +44,10 @@ def train(prepare: Callable[[], Job | Record], hardware: Hardware, processes: in
 
 def _take_part(job: Job, hardware: Hardware, team: Team) -> Record | None:
     with StopRequest() as stop:
-        return Training(job, start_runtime(hardware), team, stop).run()
+        # The leader goes first, so that the others find its self-test's verdict and all take the same path.
+        runtime = start_runtime(hardware) if team.leads else None
+        team.gather(None)
+        return Training(job, runtime or start_runtime(hardware), team, stop).run()
 
 
 @contextmanager

@@ -19,22 +19,25 @@ def with_weights(request: Request, weights: Weights | None) -> Config:
     if weights is None:
         return asked
     decided = weights.decided
-    if weights.maker == "Detectron" and asked.MODEL.CONVENTIONS == "detectron":
+    if weights.maker == "Detectron" and (asked.MODEL.CONVENTIONS, asked.PIXEL_ORDER) == ("detectron", "BGR"):
         # Its files do not record this, and a config written for one of them does.
         written = {name for layer in request.files for name in layer}
         decided = {name: value for name, value in decided.items() if name not in FEEDING or name not in written}
     config = request.build(decided)
     before, after = flatten(asked), flatten(config)
     if changed := [f"{name} {after[name]}" for name in decided if before[name] != after[name]]:
-        log.info(f"The weights decide {', '.join(changed)}.")
-    _warn_if_overruled(decided, after, weights)
+        log.info(
+            f"As weights of {weights.maker}'s kind need, using {', '.join(changed)}. "
+            "The command line can overrule that."
+        )
+    _warn_if_overruled(weights.decided, after, weights)
     return config
 
 
 def _warn_if_overruled(decided: Settings, settings: Settings, weights: Weights) -> None:
     for name, value in decided.items():
         if checked(name, value, weights.source) != settings[name]:
-            log.warning(f"{name} is {settings[name]} on the command line, but {weights.source} was made with {value}.")
+            log.warning(f"{name} is set to {settings[name]}, but weights like {weights.source} are made with {value}.")
 
 
 def with_data(config: Config, request: Request, train: Dataset) -> Config:

@@ -49,7 +49,7 @@ class RunFolder:
                 f"Another run is using {self.path}. Wait for it, or give another folder with -o."
             ) from None
         try:
-            for leftover in self.path.glob("**/.partial-*"):
+            for leftover in [*self.path.glob(".partial-*"), *self.path.glob("snapshots/.partial-*")]:
                 leftover.unlink()
             yield
         finally:

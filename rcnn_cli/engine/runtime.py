@@ -13,6 +13,7 @@ from rcnn_cli.engine.self_test import passed_levers
 from rcnn_cli.messages import InputError, log
 from rcnn_cli.ops.kernels import Kernels
 
+_NO_MEMORY = "can't allocate memory|out of memory|STATUS_ALLOC_FAILED|unable to find an engine"  # the last is cuDNN's
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -125,6 +126,4 @@ def _keep_freed_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(
-        re.search("can't allocate memory|out of memory", str(error))
-    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(re.search(_NO_MEMORY, str(error)))

@@ -7,6 +7,7 @@ crash outright.
 import hashlib
 import importlib.metadata
 import json
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -28,7 +29,8 @@ def passed_levers(device: torch.device, dtype: torch.dtype, levers: tuple[str, .
     if not faults.keys() >= set(levers):
         log.info("Testing the fast path on this GPU, which is done once.")
         faults = run_trials(device, dtype, levers)
-        if not any("out of memory" in fault for fault in faults.values()):  # that may be another job's doing
+        # Anything but a wrong answer, such as a full GPU or a missing compiler, may be gone next time.
+        if all(not fault or fault.startswith(("ArithmeticError", "NotImplementedError")) for fault in faults.values()):
             with suppress(OSError):
                 write_json(memory, faults)
     for lever in levers:
@@ -60,6 +62,8 @@ def run_trials(device: torch.device, dtype: torch.dtype, levers: tuple[str, ...]
             )
         except subprocess.TimeoutExpired:
             return faults | dict.fromkeys(waiting, f"no answer in {_SECONDS} s")
+        if child.returncode in (-signal.SIGINT, -signal.SIGTERM):
+            raise KeyboardInterrupt
         faults |= {lever: "" for lever in waiting if f"passed {lever}" in child.stdout}
         if failed := [lever for lever in waiting if lever not in faults]:
             errors = [line for line in child.stderr.splitlines() if "Error" in line]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rcnn_cli.config.building import Request, updated
 from rcnn_cli.config.schema import Config
+from rcnn_cli.data.box_checks import for_scoring
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.findings import Findings
 from rcnn_cli.data.sources import anchored, scoring_settings
@@ -12,7 +13,7 @@ from rcnn_cli.engine.evaluation import evaluate, write_detections
 from rcnn_cli.engine.prediction import loaded_model, model_weights
 from rcnn_cli.engine.runtime import Hardware, start_runtime
 from rcnn_cli.explain.report import write_report
-from rcnn_cli.messages import InputError, log
+from rcnn_cli.messages import InputError, counted, log
 from rcnn_cli.metrics.coco import Figures
 from rcnn_cli.metrics.scoring import unmet_expectations
 from rcnn_cli.weights.loading import named_after
@@ -25,7 +26,7 @@ def score_model(
     weights, findings = model_weights(source, request), Findings()
     model = loaded_model(weights, request)
     config = updated(model.config, scoring_settings(data, model.config) | request.typed)
-    datasets = _test_sets(config, findings)
+    datasets = {name: for_scoring(dataset, findings) for name, dataset in _test_sets(config, findings).items()}
     if not config.MODEL.RPN_ONLY:
         datasets = {
             name: labelled_as(
@@ -36,14 +37,13 @@ def score_model(
     findings.report()
     runtime, figures, unmet = start_runtime(hardware), {}, []
     for place, (name, dataset) in enumerate(datasets.items()):
+        log.info(f"Scoring {counted(len(dataset.images), 'image')} of {dataset.source}.")
         scores, into = (
             evaluate(model, dataset, runtime, official=official),
             folder / f"{place + 1}-{Path(name).stem}" if place else folder,
         )
         written = write_detections(into, scores)
         write_report(into, scores)
-        if not len(dataset.objects):
-            log.info(f"{dataset.source} has no annotations, so there are no scores.")
         figures[name] = scores.figures | {"file": str(written)}
         unmet += unmet_expectations(scores.figures, name, config)
     first = next(iter(figures.values()))

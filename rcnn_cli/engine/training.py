@@ -76,7 +76,9 @@ class Training:
                     should_stop |= self._read(keep=0)[0]
                     self._save()
                 if should_stop:
-                    raise next(filter(None, self.team.gather(self.failure)), KeyboardInterrupt())
+                    # A scheduler's signal reaches the loaders too, and their end is then no failure.
+                    failures = self.team.gather(None if self.stop() else self.failure)
+                    raise next(filter(None, failures), KeyboardInterrupt())
                 if should_evaluate:
                     self._evaluate()
                     if self._is_over():

@@ -157,7 +157,7 @@ def _worst_images(scores: Scores, verdicts: Verdicts) -> list[Record]:
     return worst
 
 
-def _thumbnail(path: str, upright: bool, size: tuple[int, int]) -> str | None:
+def _thumbnail(path: bytes, upright: bool, size: tuple[int, int]) -> str | None:
     with suppress(PictureError):
         encoded = io.BytesIO()
         read_picture(path, upright, min(size)).image.resize(size).save(encoded, "JPEG", quality=75)

@@ -26,6 +26,8 @@ def read_bytes(path: Path, limit: int) -> bytes:
 def read_json(path: Path, schema: type[T], kind: str) -> T:
     """Decode `path` as `schema`. `kind` says what it should be, as in "a COCO annotation file"."""
     content = read_bytes(path, MAX_JSON_BYTES)
+    if not content:
+        raise InputError(f"{path} is empty, and so not valid JSON.")
     try:
         try:
             return msgspec.json.decode(content, type=schema, strict=False)

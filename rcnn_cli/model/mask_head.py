@@ -46,7 +46,9 @@ class MaskHead(Part):
         # A 2x2 transposed convolution of stride 2 is a matrix that turns each cell into four.
         matrix = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2).to(x.dtype)
         cells = self.kernels.linear(x, matrix, self.upsample.get_parameter("bias").repeat(4).to(x.dtype)).relu()
-        weight, bias = (F.embedding(labels, part.view(part.shape[0], -1)) for part in self.logits.parameters())
+        # Picked by a product, because the gradient of a look-up is summed in no fixed order on a GPU.
+        picks = (labels[:, None] == torch.arange(self.logits.weight.shape[0], device=labels.device)).float()
+        weight, bias = (picks @ part.view(part.shape[0], -1).float() for part in self.logits.parameters())
         logits = (cells.reshape(x.shape[0], -1, weight.shape[1]) @ weight[:, :, None].to(x.dtype))[
             ..., 0
         ].float() + bias

@@ -19,6 +19,7 @@ _NOT_WEIGHTS = re.compile(
 # torchvision's COCO_V1 detectors were trained with no epsilon in their norms, and only their checksums say so.
 _WITHOUT_EPSILON = ("258fb6c6", "bf2d0c1e", "eeacb38b")
 _EPSILON = 1e-5
+_BGR_MEANS, _BGR_STDS = (103.53, 116.28, 123.675), (57.375, 57.12, 58.395)
 
 
 def imported(source: str, path: Path, theirs: Tensors, extras: dict[str, Any], epsilon: float) -> Weights:
@@ -42,9 +43,14 @@ def imported(source: str, path: Path, theirs: Tensors, extras: dict[str, Any], e
 
 def _from_detectron(source: str, blobs: Tensors, extras: dict[str, Any]) -> Weights:
     theirs = {name: tensor for blob, tensor in blobs.items() if (name := names.dotted(blob))}
+    # Detectron2 applies a body's statistics. A detector of Detectron's only carries them along.
+    is_whole = shapes.count(theirs, r"(conv_rpn|cls_score|retnet_cls_pred)\.weight") > 0
+    theirs = layouts.with_whole_norms(theirs, keep=not is_whole)
     tensors, saved = _ours(theirs, names.detectron()), saved_settings(extras.get("cfg"))
     assumed = {key: KEYS[key].default for key in FEEDING} | {"RESNETS.STRIDE_1X1": _is_msra(tensors)}
-    if not _is_detector(tensors):
+    if shapes.count(theirs, r".*\.running_var"):
+        assumed |= {"PIXEL_MEANS": _BGR_MEANS, "PIXEL_STDS": _BGR_STDS}
+    if not is_whole:
         return Weights(source, "Detectron", tensors, assumed)
     decided = (
         assumed | {"MODEL.CONVENTIONS": "detectron"} | {key: saved[key] for key in FEEDING + READING if key in saved}
@@ -66,10 +72,10 @@ def _from_detectron2(source: str, theirs: Tensors, extras: dict[str, Any], epsil
     is_grouped = shapes.body_settings(tensors)["RESNETS.NUM_GROUPS"] > 1
     decided: Settings = {
         "PIXEL_ORDER": "BGR",
-        "PIXEL_MEANS": theirs["pixel_mean"].flatten().tolist() if "pixel_mean" in theirs else (103.53, 116.28, 123.675),
+        "PIXEL_MEANS": theirs["pixel_mean"].flatten().tolist() if "pixel_mean" in theirs else _BGR_MEANS,
         "PIXEL_STDS": theirs["pixel_std"].flatten().tolist()
         if "pixel_std" in theirs
-        else (57.375, 57.12, 58.395)
+        else _BGR_STDS
         if is_grouped
         else (1, 1, 1),
         "RESNETS.STRIDE_1X1": _is_msra(tensors),

@@ -26,6 +26,19 @@ def with_res5_in_head(tensors: Tensors) -> Tensors:
     return {name.replace("body.res5.", "box_head.trunk.res5."): tensor for name, tensor in tensors.items()}
 
 
+def with_whole_norms(theirs: Tensors, keep: bool) -> Tensors:
+    """Where Caffe2 left a norm's statistics in the file, either `keep` them, with its scale and bias, or drop them."""
+    layers = {name.removesuffix(".norm.running_var") for name in theirs if name.endswith(".norm.running_var")}
+    if not keep:
+        return {name: tensor for name, tensor in theirs.items() if ".norm.running_" not in name}
+    parts = {
+        f"{layer}.{part}": f"{layer}.norm.{whole}"
+        for layer in layers
+        for part, whole in (("scale", "weight"), ("bias", "bias"))
+    }
+    return {parts.get(name, name): tensor for name, tensor in theirs.items()}
+
+
 def fold_batch_norms(tensors: Tensors, epsilon: float) -> Tensors:
     """Each batch norm as the scale and bias that it comes to once frozen."""
     folded = dict(tensors)

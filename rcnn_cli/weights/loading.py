@@ -66,12 +66,19 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
     extra = [name for name in given if name not in own and (not name.startswith(_OPTIONAL))]
     _refuse_misfits(weights, own, kept, needed, extra)
 
-    old = {name.casefold(): label for label, name in enumerate(weights.classes.names, 1)}
-    pairs = [(label, old[name.casefold()]) for label, name in enumerate(classes, 1) if name.casefold() in old]
+    old = {name: label for label, name in enumerate(weights.classes.names, 1)}
+    folded = {name.casefold(): label for name, label in old.items()}
+    pairs = [
+        (label, old.get(name, folded[name.casefold()]))
+        for label, name in enumerate(classes, 1)
+        if name.casefold() in folded
+    ]
     slots = len(anchor_levels(model.config)[0].sizes) * len(anchor_levels(model.config)[0].ratios)
     for name in shared:
         if name.startswith(_BY_CLASS):
-            kept[name] = _with_rows(name, own[name], shared[name], pairs, (len(classes), len(old)), slots)
+            kept[name] = _with_rows(
+                name, own[name], shared[name], pairs, (len(classes), len(weights.classes.names)), slots
+            )
     model.load_state_dict(kept, strict=False)
     if not weights.is_detector:
         log.info(f"Loaded a ResNet-{body_of(model.config).depth} body of {weights.maker}'s kind from {weights.source}.")

@@ -126,6 +126,12 @@ def detectron() -> Table:
 _DETECTRON_ENDINGS = {
     "bn_s": "scale",
     "bn_b": "bias",
+    "bn_gamma": "scale",
+    "bn_beta": "bias",
+    "bn_rm": "norm.running_mean",
+    "bn_running_mean": "norm.running_mean",
+    "bn_riv": "norm.running_var",
+    "bn_running_var": "norm.running_var",
     "gn_s": "norm.weight",
     "gn_b": "norm.bias",
     "w": "weight",

@@ -1,6 +1,8 @@
 """Data as people bring it."""
 
 import json
+import os
+import shutil
 import struct
 import zlib
 from pathlib import Path
@@ -17,6 +19,7 @@ from rcnn_cli.data import probes
 from rcnn_cli.data.catalogue import CATALOGUE
 from rcnn_cli.data.masks import Rle, small_mask
 from rcnn_cli.data.order import MAX_CANVASES, TrainingOrder
+from rcnn_cli.data.pictures import read_picture
 from rcnn_cli.data.resize import fit
 from tests.support import FAMILY, GOLDEN, SHARED, needs_shared, small_coco, words, write_coco
 
@@ -52,6 +55,8 @@ def check(rcnn, *arguments, status=0):
         ],
         [(f"{name}/_annotations.coco.json", name) for name in ("train", "valid", "test")],
         [(f"annotations/{name}.json", f"images/{name}") for name in ("train", "val")],
+        [(f"annotations/{name}_annotations.json", f"{name}/images") for name in ("train", "val")],
+        [("train.json", "Images"), ("val.json", "valid")],
         [("Train.json", "Train"), ("validation.json", "validation"), ("test.json", "test")],
     ],
 )
@@ -84,7 +89,11 @@ def test_a_fixed_tenth_is_held_out_whatever_the_order_and_eval_finds_it_again(rc
         assert (
             "a fixed tenth (3 images)" in rcnn(*quick, "--data", name, "-o", f"{name}-run", "TEST.SCORE_THRESH=0").err
         )
-        rcnn("eval", f"{name}-run", "--data", name, "-o", "scored")
+        scored = rcnn(
+            "eval", f"{name}-run", "--data", shutil.move(name, f"{name}-moved"), "-o", "scored", "--json"
+        ).json
+        again = rcnn("eval", "--detections", "scored/detections.json", "--data", f"{name}-moved", "--json").json
+        assert again["images"] == scored["images"] == 3
         held.append({row["image_id"] for row in json.loads(Path("scored/detections.json").read_text())})
         coco["images"].reverse()
     assert held[0] == held[1]
@@ -131,6 +140,7 @@ def test_every_problem_is_reported_at_once_and_nothing_is_changed(rcnn):
     [
         (["Annotations/a.xml", "JPEGImages/a.jpg"], "Pascal VOC"),
         (["train/labels/a.txt", "train/images/a.jpg", "data.yaml"], "YOLO"),
+        (["labels/a.txt", "notes.json"], "YOLO"),
         (["a.json", "b.json"], "several files"),
         (["a.jpg"], "no annotation file"),
     ],
@@ -258,3 +268,66 @@ def test_under_a_tenth_of_cocos_training_pixels_are_padding():
     print(f"{1 - used:.3f} padding")
     assert used > 0.9
     assert len({plan.canvas for plan in plans}) <= MAX_CANVASES + 3
+
+
+def test_other_json_and_our_own_results_in_the_folder_do_not_confuse_it(rcnn, quick):
+    write_coco(Path("data"), split(4, "p"), "export.json")
+    Path("data/train_config.json").write_text("{}")
+    rcnn(*quick, "--data", "data", "-o", "data/train_run")
+    rcnn("eval", "data/train_run", "-o", "data/eval")
+    assert check(rcnn, "--data", "data")[0]["train"]["images"] == 3
+
+
+def test_no_command_overwrites_a_file_that_it_did_not_write(rcnn):
+    data = write_coco(Path("data"), split(4, "p"), "boxes.json")
+    assert "would overwrite its boxes.json" in rcnn("inspect-anchors", "--data", data, "-o", "data", status=2).err
+    for _ in range(2):
+        rcnn("inspect-anchors", "--data", data, "-o", "out")
+    Path("out/train.png").touch()
+    assert "would overwrite its train.png" in rcnn("check", "--data", data, "-o", "out", status=2).err
+
+
+def test_the_last_image_of_a_class_is_never_held_out(rcnn):
+    for rare in range(4):
+        coco = small_coco([[BOX]] * 4, names=["cat"])
+        coco["categories"].append({"id": 2, "name": "rare"})
+        coco["annotations"][rare]["category_id"] = 2
+        assert check(rcnn, "--data", write_coco(Path("data"), coco))[0]["train"]["boxes_by_class"] == {
+            "cat": 2,
+            "rare": 1,
+        }
+
+
+def test_blanks_count_as_absent_and_an_image_that_lost_its_boxes_is_not_background(rcnn):
+    coco = small_coco([[BOX]] * 3)
+    for row, blanks in zip(coco["annotations"], [{"bbox": None}, {"iscrowd": float("nan"), "area": ""}, {"area": -1}]):
+        row |= blanks
+    data = write_coco(Path(os.fsdecode(b"donn\xe9es")), coco)
+    data.write_text(data.read_text().replace('"width": 100', '"width": "n/a"'))
+    summary, said = check(rcnn, "--data", data, "--val", data)
+    assert [summary["train"][key] for key in ("images", "boxes", "crowd")] == [2, 2, 0]
+    assert "left with no usable box (p1.png)" in said
+    Path("found.json").write_text(json.dumps([row | {"score": 1} for row in coco["annotations"][1:]]))
+    assert rcnn("eval", "--detections", "found.json", "--data", data, "--json").json["bbox"]["APs"] == pytest.approx(1)
+
+
+def test_boxes_that_spoil_a_score_or_look_like_centres_get_a_warning(rcnn):
+    data = write_coco(Path("data"), small_coco([[[80, 60, 40, 40]] * 2] * 4, names=["cat"]))
+    said = check(rcnn, "--data", data, "--val", data)[1]
+    assert "duplicate of another (2, 4, 6, 8). Scored as objects to find" in said
+    assert "100% of its boxes run well past the border" in said
+
+
+@pytest.mark.parametrize("tags", [b"Exif\0\0II*\0", b"Exif\0\0garbagegarbage"])
+def test_damaged_exif_does_not_damage_a_picture(tags):
+    Image.new("RGB", (9, 7)).save("a.jpg", exif=tags, dpi=(72, 72))
+    assert read_picture("a.jpg").size == (9, 7)
+
+
+def test_with_no_stated_size_boxes_that_fit_only_the_stored_pixels_are_not_guessed_at(rcnn):
+    coco, tags = small_coco([[[70, 5, 29, 20]]]), Image.Exif()
+    data, tags[0x0112] = write_coco(Path("data"), coco), 6
+    Image.new("RGB", (100, 80)).save("data/images/p1.png", exif=tags)
+    data.write_text(data.read_text().replace('"width": 100', '"width": null'))
+    assert "--exif stored" in check(rcnn, "--data", data, status=2)[1]
+    assert check(rcnn, "--data", data, "--exif", "stored")[0]["train"]["boxes"] == 1

@@ -16,7 +16,7 @@ from tests.support import CPU, demo_config, random_batch
 @pytest.fixture
 def pretend_graphs(monkeypatch):
     """A "replay" calls the function on the captured inputs, and writes into the captured outputs."""
-    for name in ("Stream", "graph_pool_handle", "current_stream"):
+    for name in ("Stream", "graph_pool_handle", "current_stream", "current_device"):
         monkeypatch.setattr(torch.cuda, name, Mock())
     for name in ("stream", "graph"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
@@ -43,6 +43,14 @@ def test_a_shape_is_replayed_from_its_second_sight_on_its_own_data(pretend_graph
     assert len(pretend_graphs) == 4
 
 
+def test_living_graphs_never_share_a_stream_and_dead_ones_give_theirs_back(pretend_graphs):
+    torch.cuda.Stream.side_effect = Mock
+    training = Graphs(tuple)
+    streams = {Graphs(tuple).stream for _ in range(40)}
+    assert len(streams) == 1
+    assert training.stream not in streams
+
+
 def test_the_trial_of_graphs_runs(pretend_graphs):
     trials.try_graphs(Kernels(), torch.randn)
     assert len(pretend_graphs) == 2
@@ -56,12 +64,16 @@ def test_the_trial_of_convolutions_tells_right_from_wrong():
 
 
 def test_a_verdict_is_remembered_for_each_card(monkeypatch):
-    tried = Mock(return_value={"cudnn": "too slow", "triton": ""})
+    tried = Mock(return_value={"cudnn": "ArithmeticError: it differs", "triton": ""})
     monkeypatch.setattr(self_test, "run_trials", tried)
     for card in ("one", "one", "another"):
         monkeypatch.setattr(torch.cuda, "get_device_name", Mock(return_value=card))
         assert self_test.passed_levers(CPU, torch.bfloat16, ("cudnn", "triton")) == ("triton",)
     assert tried.call_count == 2
+    tried.return_value = {"cudnn": "", "triton": "RuntimeError: Failed to find C compiler"}
+    for _ in range(2):  # that can be mended, so it is tried again
+        assert self_test.passed_levers(CPU, torch.float16, ("cudnn", "triton")) == ("cudnn",)
+    assert tried.call_count == 4
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="the GPU here works")

@@ -121,6 +121,18 @@ def interrupted(rcnn, arguments, at, monkeypatch, action=lambda: signal.raise_si
         return rcnn(*arguments, "-o", "run", status=status)
 
 
+def test_resuming_keeps_the_schedule_that_the_weights_decided_and_cannot_go_backwards(
+    rcnn, quick, unbroken, monkeypatch
+):
+    Path("old.yaml").write_text("_BASE_: demo\nMODEL: {CONVENTIONS: detectron}\nSOLVER: {WARM_UP_FRACTION: 0}")
+    arguments = [*quick, "--cfg", "old.yaml", f"TRAIN.WEIGHTS={unbroken}"]
+    rcnn(*arguments, "-o", "whole")
+    interrupted(rcnn, arguments, 2, monkeypatch)
+    assert "already at iteration 2" in rcnn(*arguments, "-o", "run", "SOLVER.MAX_ITER=1", status=2).err
+    rcnn(*arguments, "-o", "run")
+    assert_same_run(Path("run"), Path("whole"))
+
+
 def test_a_damaged_snapshot_gives_way_to_the_one_before(rcnn, quick, unbroken, monkeypatch):
     interrupted(rcnn, [*quick, *LONGER], 14, monkeypatch)
     newest = Path("run/snapshots/state_000000014.safetensors")
@@ -187,7 +199,7 @@ def test_a_finished_run_prints_its_result_and_stays_as_it_is(rcnn, quick):
     files = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
     assert rcnn(*quick, "-o", "run", "--json").json == first
     assert rcnn("train", "--cfg", "run/config.yaml", "-o", "run", "--json").json == first
-    assert "would be overwritten" in rcnn("eval", "run", "-o", "run", status=2).err
+    assert "would overwrite its metrics.json" in rcnn("eval", "run", "-o", "run", status=2).err
     assert {path: path.read_bytes() for path in files} == files
     longer = rcnn(*quick, "-o", "run", "--json", "SOLVER.MAX_ITER=6", "DATA_LOADER.NUM_THREADS=0").json
     assert (longer["resumed_from"], [line["iteration"] for line in log_of(Path("run"))]) == (4, [*range(6)])

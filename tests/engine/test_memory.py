@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +64,9 @@ def test_memory_stays_level_over_an_epoch_of_100000_images(tmp_path):
     write_coco(tmp_path, small_coco([[]], (32, 24)))
     Path("many.json").write_text(json.dumps(small_coco([[[1, 2, 9, 9]] * 7] * 100_000, (32, 24))))
     dataset = read_coco(Path("many.json"), Findings())
-    dataset.images.paths[:] = str(tmp_path / "images" / "p1.png")
+    dataset = replace(
+        dataset, images=replace(dataset.images, paths=np.full(100_000, bytes(tmp_path / "images" / "p1.png")))
+    )
     config = demo_config({"TRAIN.IMS_PER_BATCH": 20, "TRAIN.USE_FLIPPED": False})
     plans, held = map(TrainingOrder(dataset.images.sizes, config), range(5000)), []
     with closing(load_batches(dataset, plans, training_example, config, workers=1)) as batches:

@@ -85,7 +85,8 @@ def test_detectrons_imagenet_body_decides_how_it_is_fed(config):
         pickle.dumps(body | {"conv1_b": np.ones(64, "f"), "fc1000_w": np.ones((2, 2), "f")}, 2)
     )
     weights = read_weights("R-50.pkl")
-    model = build_detector(with_weights(Request(tuple(read_layers(config)), {"MODEL.NUM_CLASSES": 2}), weights), False)
+    typed = {"MODEL.NUM_CLASSES": 2, "MODEL.CONVENTIONS": "detectron"}
+    model = build_detector(with_weights(Request(tuple(read_layers(config)), typed), weights), False)
     load_for_training(model, weights, ["a"])
     assert (model.config.PIXEL_ORDER, model.config.RESNETS.STRIDE_1X1, model.config.PIXEL_STDS) == (
         "BGR",
@@ -97,6 +98,20 @@ def test_detectrons_imagenet_body_decides_how_it_is_fed(config):
         [res5[2].convs[1].weight.data, model.body.stem.bias],
         [torch.tensor(body[name]) for name in ("res5_2_branch2b_w", "res_conv1_bn_b")],
     )
+
+
+@needs_shared
+def test_a_caffe2_body_with_its_statistics_has_them_folded_and_a_detector_ignores_them():
+    blobs, statistics = (
+        random_blobs(FASTER),
+        {"res_conv1_bn_rm": torch.ones(64), "res_conv1_bn_riv": torch.full((64,), 4.0)},
+    )
+    scale, bias = blobs["res_conv1_bn_s"], blobs["res_conv1_bn_b"]
+    body = {name: blob for name, blob in blobs.items() if name.startswith(("res", "conv1"))}
+    for given, expected in ((body, [scale / 2, bias - scale / 2]), (blobs, [scale, bias])):
+        write_checkpoint(Path("file.pkl"), given | statistics)
+        tensors = read_weights("file.pkl").tensors
+        assert_close([tensors["body.stem.scale"], tensors["body.stem.bias"]], expected)
 
 
 def test_the_config_in_a_detectron_checkpoint_is_read_without_running_it():
@@ -203,7 +218,7 @@ def test_fine_tuning_keeps_the_rows_of_classes_of_the_same_name(kind):
     model = build_detector(demo_config(FAMILY[kind], {"MODEL.NUM_CLASSES": 3}))
     fresh = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     load_for_training(
-        model, Weights("old", "rcnn", trained, {}, ({},), Classes(("a", "b", "c"), (1, 2, 3))), ["new", "c"]
+        model, Weights("old", "rcnn", trained, {}, ({},), Classes(("a", "C", "c"), (1, 2, 3))), ["new", "c"]
     )
     changed = {
         "mask": {"box_head.classes": 1, "box_head.deltas": 4, "mask_head.logits": 1},
