@@ -50,7 +50,8 @@ def their_model(kind, size):
     )
     scores = model.head.classification_head.cls_logits if levels else model.roi_heads.box_predictor.cls_score
     with torch.no_grad():
-        scores.weight *= 24 if levels else 30
+        scores.weight *= 30
+        scores.bias += 1.5 if levels else 0
     return model
 
 

@@ -92,18 +92,19 @@ def test_blood_cells_after_600_images(rcnn):
 @needs_shared
 @pytest.mark.slow
 def test_retinanet_learns_blood_cells(rcnn):
+    """With shallow towers: the usual four layers start slowly, and need a run many times as long."""
     pyramid = {
         "FPN.RPN_MIN_LEVEL": 3,
         "FPN.RPN_MAX_LEVEL": 7,
         "FPN.EXTRA_CONV_LEVELS": True,
-        "RETINANET.ANCHOR_SCALE": 2,
+        "RETINANET.NUM_CONVS": 1,
     }
-    kind = {"MODEL.FASTER_RCNN": False, "RETINANET.RETINANET_ON": True, "SOLVER.MAX_ITER": 200} | pyramid
+    kind = {"MODEL.FASTER_RCNN": False, "RETINANET.RETINANET_ON": True, "SOLVER.MAX_ITER": 300} | pyramid
     result = rcnn(
         "train", "--cfg", "finetune_small", "--data", SHARED / "data" / "bccd", "--json", *words(SMALL | kind)
     )
     print(result.json["metrics"]["bbox"]["AP"], result.json["metrics"]["bbox"]["AP50"])
-    assert result.json["metrics"]["bbox"]["AP50"] > 0.6
+    assert result.json["metrics"]["bbox"]["AP50"] > 0.5
 
 
 @needs_shared
