@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from rcnn_cli.commands.main import main
@@ -79,7 +80,9 @@ def quick(shapes):
 
 @pytest.fixture(scope="session")
 def demo_run(rcnn, tmp_path_factory):
-    """The demo, trained in full."""
-    folder = tmp_path_factory.mktemp("demo") / "run"
-    rcnn("train", "--cfg", "demo", "-o", folder)
+    """The demo, trained in full, once for all of pytest's workers: a finished run only prints its result."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "demo"
+    with FileLock(folder.with_suffix(".lock")):
+        rcnn("train", "--cfg", "demo", "-o", folder)
     return folder

@@ -131,17 +131,22 @@ def test_other_conventions_are_refused_for_torchvision(rcnn, demo_run):
     ("kind", "conventions"),
     [
         ("mask", "detectron"),
-        ("retinanet", "torchvision"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("faster", "detectron2"), ("mask_c4", "detectron"), ("rpn", "torchvision")]
+            for case in [
+                ("retinanet", "torchvision"),
+                ("faster", "detectron2"),
+                ("mask_c4", "detectron"),
+                ("rpn", "torchvision"),
+            ]
         ),
     ],
 )
 def test_onnx_agrees_on_other_sizes_and_on_nothing(kind, conventions, rcnn):
     runtime = pytest.importorskip("onnxruntime")
+    coarse = {"FPN.RPN_MAX_LEVEL": 6} if kind == "mask" else {}  # a level whose size is rounded up
     model = untrained(
-        kind, {"MODEL.CONVENTIONS": conventions, "TEST.SCORE_THRESH": 0.6, "RETINANET.INFERENCE_TH": 0.02}
+        kind, coarse, {"MODEL.CONVENTIONS": conventions, "TEST.SCORE_THRESH": 0.6, "RETINANET.INFERENCE_TH": 0.02}
     )
     rcnn("export", model, "--format", "onnx", "-o", "model.onnx", "--json")
     assert str(ROOT).encode() not in Path("model.onnx").read_bytes()
