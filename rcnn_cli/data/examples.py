@@ -51,7 +51,10 @@ def example_of(picture: Picture, slot: Slot, config: Config) -> Example:
     if slot.flipped:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     if rule == "eight_bit" and (to.scale < 1).any():
-        return Example(np.array(image.resize((to.size[0], to.size[1]), Image.Resampling.BILINEAR)), True, to, slot.seed)
+        # An axis at a time, because Pillow rounds in between and its own order depends on its version.
+        for size in ((to.size[0], image.height), (to.size[0], to.size[1])):
+            image = image.resize(size, Image.Resampling.BILINEAR)
+        return Example(np.array(image), True, to, slot.seed)
     if to.scale.prod() < 1 / 4:  # float32 takes four times the bytes
         return Example(interpolate(torch.from_numpy(np.array(image)), to, rule).numpy(), True, to, slot.seed)
     return Example(np.array(image), bool((to.scale == 1).all()), to, slot.seed)

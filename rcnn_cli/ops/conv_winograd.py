@@ -30,6 +30,7 @@ _TO_OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 
 _POINTS = 36
 _EVERY_OUTPUT = 7  # the point that is added to each output as it is, and so can carry the bias
 _PLAIN_3X3 = Geometry((1, 1), (1, 1), (1, 1), 1)
+_MOST_CELLS = 50_000  # at a time, in whole images: the points take several times the memory of the maps
 _FEWEST_CHANNELS, _FEWEST_TILES = 128, 128  # under these, the transforms cost more than they save
 
 
@@ -125,4 +126,5 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, ski
     is_wide = min(weight.shape[:2]) >= _FEWEST_CHANNELS and x.numel() >= 16 * _FEWEST_TILES * x.shape[1]
     if not (is_wide and geometry == _PLAIN_3X3 and weight.shape[2] == 3):
         return twin.conv(x, weight, bias, geometry, skip, relu)
-    return twin.finish(_Winograd.apply(x, weight, bias), skip, relu)
+    parts = [_Winograd.apply(part, weight, bias) for part in x.split(max(1, _MOST_CELLS // x[0, 0].numel()))]
+    return twin.finish(parts[0] if len(parts) == 1 else torch.cat(parts), skip, relu)

@@ -11,6 +11,8 @@ from pycocotools.mask import decode
 
 from rcnn_cli import InputError, load
 from rcnn_cli.config.building import Request
+from rcnn_cli.data.examples import Slot, example_of
+from rcnn_cli.data.pictures import as_picture
 from rcnn_cli.engine import onnx_export
 from rcnn_cli.engine.inference import Found
 from rcnn_cli.engine.prediction import loaded_model
@@ -20,7 +22,7 @@ from rcnn_cli.model.building import build_detector
 from rcnn_cli.weights.checkpoints import describe, on_host, write_tensors
 from rcnn_cli.weights.reading import read_weights
 from rcnn_cli.weights.record import Classes
-from tests.support import FAMILY, ROOT, demo_config
+from tests.support import FAMILY, ROOT, batch_of, demo_config
 from tests.torchvision_models import SIZES, assert_same_detections, photograph, their_detections, their_model
 
 
@@ -175,6 +177,18 @@ def test_onnx_agrees_on_other_sizes_and_on_nothing(kind, conventions, rcnn):
             None, {"image": np.asarray(photograph(90, 70))}
         )
         assert [output.shape[:2] for output in outputs[:3]] == [(0, 4), (0,), (0,)]
+
+
+@pytest.mark.parametrize("conventions", ["detectron", "detectron2", "torchvision"])
+def test_the_onnx_graph_feeds_the_network_as_we_do(conventions):
+    runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.engine.onnx_graph")
+    config = demo_config({"MODEL.CONVENTIONS": conventions, "PIXEL_ORDER": "BGR", "PIXEL_STDS": (1, 1, 1)})
+    session = runtime.InferenceSession(graph._feeding(config, 10).SerializeToString())
+    for size in ((128, 128), (57, 301), (1001, 750), (900, 40), (3, 2), (100, 77), (127, 131)):
+        batch = batch_of(config, [example_of(as_picture(photograph(*size)), Slot(0, 128, 160), config)])
+        pixels, *geometry = session.run(None, {"image": np.asarray(photograph(*size))})
+        assert_allclose(geometry, np.array(batch[1:4]), rtol=1e-6)
+        assert np.abs(pixels - batch.pixels.numpy()).mean() < 0.005  # a rare pixel rounds the other way
 
 
 def test_the_exports_own_check_can_fail():

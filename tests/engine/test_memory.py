@@ -45,7 +45,7 @@ def test_an_image_of_5000_boxes_trains_in_under_4_gib(tmp_path):
         "--device",
         "cpu",
         "TRAIN.WEIGHTS=body.pth",
-        "SOLVER.MAX_ITER=3",
+        "SOLVER.MAX_ITER=8",
         "TEST.EVAL_COUNT=0",
         *sizes,
     )
