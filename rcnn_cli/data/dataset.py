@@ -136,6 +136,10 @@ class Dataset:
         labels = np.array([0, *(places.get(name, 0) for name in self.classes)])[self.objects.labels]
         return replace(self, classes=tuple(classes), objects=replace(self.objects, labels=labels))
 
+    def category_ids(self) -> dict[str, Id]:
+        """The file's own id for each class that it lists: the first, if several share a name."""
+        return {name: id for id, name in reversed(self.categories)}
+
     def annotated_classes(self) -> list[str]:
         return [self.classes[label - 1] for label in np.unique(self.objects.labels)]
 

@@ -43,7 +43,7 @@ class _Result(msgspec.Struct, gc=False, omit_defaults=True):
 
 def encode_results(results: Results, dataset: Dataset) -> bytes:
     """With the annotation file's own ids. A class that it has no id for is left out."""
-    by_name = {name: id for id, name in reversed(dataset.categories)}
+    by_name = dataset.category_ids()
     category_ids, image_ids = [None, *(by_name.get(name) for name in dataset.classes)], dataset.images.own_ids()
     columns = (results.images.tolist(), results.labels.tolist(), results.scores.tolist(), results.boxes_xywh.tolist())
     masks: Sequence[Any] = results.rles(dataset.images.frames) if results.masks.any() else [None] * len(results)

@@ -133,7 +133,8 @@ def _spare(dataset: Dataset, images: Array) -> Iterator[int]:
 
 def labelled_as(dataset: Dataset, classes: Sequence[str], owner: str, findings: Findings) -> Dataset:
     """`dataset` with the labels of `classes`, matched by name."""
-    unknown = [name for name in dataset.annotated_classes() if name not in set(classes)]
+    known = set(classes)
+    unknown = [name for name in dataset.annotated_classes() if name not in known]
     fix = f"Classes are matched by name, and those of {owner} are {first_few(classes, 12)}."
     findings.group("error", dataset.source, unknown, "annotated class", f"that {owner} lacks", fix)
     dataset = dataset.with_classes(classes)

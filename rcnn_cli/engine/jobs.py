@@ -45,8 +45,9 @@ class Job(NamedTuple):
 
 def prepare(request: Request, folder: RunFolder) -> Job | Record:
     """The job to run, or the stored result if there is nothing left to do."""
-    require_model(request.build())
-    if request.build().TENSORBOARD and not importlib.util.find_spec("tensorboard"):
+    asked = request.build()
+    require_model(asked)
+    if asked.TENSORBOARD and not importlib.util.find_spec("tensorboard"):
         raise InputError("TENSORBOARD needs a package that is not installed: pip install tensorboard")
     about = folder.about()
     if about is None:
@@ -144,10 +145,11 @@ def _resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config
     ]
     if not changed:
         data = _checked_data(updated(stored, {name: now[name] for name in PLACES}))
+        prints = _fingerprints(data)
         changed = [
-            f"the {name} data was {was} and is {_fingerprints(data)[name]}"
+            f"the {name} data was {was} and is {prints[name]}"
             for name, was in about["data"].items()
-            if was != _fingerprints(data)[name]
+            if was != prints[name]
         ]
     if changed:
         raise InputError(

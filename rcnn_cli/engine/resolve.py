@@ -45,8 +45,8 @@ def with_data(config: Config, request: Request, train: Dataset) -> Config:
 
 
 def classes_of(train: Dataset) -> Classes:
-    ids = {name: key(id) for id, name in reversed(train.categories)}
-    return Classes(train.classes, tuple(ids[name] for name in train.classes))
+    ids = train.category_ids()
+    return Classes(train.classes, tuple(key(ids[name]) for name in train.classes))
 
 
 def for_inference(request: Request, weights: Weights) -> Config:

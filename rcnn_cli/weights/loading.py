@@ -10,7 +10,7 @@ from rcnn_cli.data.coco import key
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.model.detector import Detector
-from rcnn_cli.ops.anchors import anchor_levels
+from rcnn_cli.ops.anchors import AnchorGrid
 from rcnn_cli.weights.layouts import with_res5_in_head
 from rcnn_cli.weights.record import Tensors, Weights
 from rcnn_cli.weights.shapes import body_settings
@@ -73,7 +73,7 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
         for label, name in enumerate(classes, 1)
         if name.casefold() in folded
     ]
-    slots = len(anchor_levels(model.config)[0].sizes) * len(anchor_levels(model.config)[0].ratios)
+    slots = AnchorGrid(model.config).slots
     for name in shared:
         if name.startswith(_BY_CLASS):
             kept[name] = _with_rows(
