@@ -3,6 +3,7 @@ _BASE_: finetune.yaml
 NUM_GPUS: 1
 MODEL:
   CONV_BODY: FPN.add_fpn_ResNet18_conv5_body
+  CLS_AGNOSTIC_BBOX_REG: false
 RESNETS:
   WIDTH_PER_GROUP: 16
   STEM_FUNC: basic_gn_stem
@@ -29,6 +30,11 @@ TRAIN:
   RPN_PRE_NMS_TOP_N: 200
   RPN_POST_NMS_TOP_N: 200
   BATCH_SIZE_PER_IM: 64
+  # The paper's own RoIs and losses, in float32.
+  JITTERED_BOXES: 0
+  GIOU_WEIGHT: 0
+  SCORE_BY_IOU: false
+  BF16_ON_CPU: false
 TEST:
   DATASETS: [shapes_val]
   EVAL_COUNT: 2
@@ -40,6 +46,8 @@ SOLVER:
   MAX_ITER: 600
   OPTIMIZER: sgd
   BASE_LR: 0.02
+  BODY_LR_FACTOR: 1
+  CLIP_NORM: 0
   WEIGHT_DECAY: 0.0001
   LR_POLICY: steps_with_decay
   STEP_FRACTIONS: [0, 0.67, 0.89]

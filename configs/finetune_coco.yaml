@@ -2,5 +2,8 @@
 _BASE_: finetune.yaml
 MODEL:
   CONVENTIONS: torchvision
+  CLS_AGNOSTIC_BBOX_REG: false  # as those weights have it
 TRAIN:
   WEIGHTS: torchvision://fasterrcnn_resnet50_fpn
+SOLVER:
+  BASE_LR: 0.0001  # the heads have something to forget too

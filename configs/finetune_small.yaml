@@ -4,14 +4,17 @@ NUM_GPUS: 1
 MODEL:
   CONV_BODY: FPN.add_fpn_ResNet18_conv5_body
 TRAIN:
-  WEIGHTS: hf://timm/resnet18.tv_in1k
+  WEIGHTS: hf://timm/resnet18.a1_in1k
   SCALES: [320]
   MAX_SIZE: 533
-  RPN_PRE_NMS_TOP_N: 1000
+  RPN_PRE_NMS_TOP_N: 500
+  RPN_POST_NMS_TOP_N: 500
   BATCH_SIZE_PER_IM: 128
+  FG_FRACTION: 0.5  # a quarter of so few would leave objects out
 TEST:
   SCALE: 320
   MAX_SIZE: 533
   RPN_POST_NMS_TOP_N: 500
 SOLVER:
   EPOCHS: 8
+  MIN_ITER: 400

@@ -1,7 +1,7 @@
 """Time a training step and inference, in rcnn and in torchvision, with the same weights, pictures and boxes.
 
 The pictures are already on the device, and each contender has a process of its own. "stock" is torchvision as it comes.
-"tuned" adds channels last and fused SGD, and on a GPU mixed precision, cudnn.benchmark and a compiled backbone.
+"tuned" adds channels last, fused SGD and the chosen precision, and on a GPU cudnn.benchmark and a compiled backbone.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -68,14 +69,20 @@ def examples_of(size, count):
         yield Example(pixels, True, to, seed, boxes=boxes, labels=labels, masks=masks, mask_extents=boxes)
 
 
-def ours(options, work, examples):
-    runtime, group = start_runtime(Hardware(options.device)), min(2, len(examples))
+def rcnn_model(options, examples, runtime):
+    """Their model as ours, and the examples as its batch."""
+    group = min(2, len(examples))
     settings = {"TRAIN.IMS_PER_BATCH": group, "NUM_GPUS": len(examples) // group, "SOLVER.BASE_LR": RATE}
     with tempfile.TemporaryDirectory() as scratch:
         torch.save(their_model(options.model, options.size).state_dict(), Path(scratch, "model.pth"))
         model = loaded_model(read_weights(f"{scratch}/model.pth"), Request((), settings))
     packed = pack(examples, tuple(padded(np.array(options.size), 32).tolist()))
-    batch = Feeder(model.config, runtime.device, runtime.dtype)(packed)
+    return model, Feeder(model.config, runtime.device, runtime.dtype)(packed)
+
+
+def ours(options, work, examples):
+    runtime = start_runtime(Hardware(options.device, options.precision))
+    model, batch = rcnn_model(options, examples, runtime)
     if work == "train":
         step = Step(model, runtime, Team())
         return lambda: step(batch, 0) and None
@@ -83,10 +90,11 @@ def ours(options, work, examples):
     return torch.no_grad()(lambda: inference._detect(batch)[3].sum())
 
 
-def theirs(options, work, examples, tuned):
-    device, model = choose_device(options.device), their_model(options.model, options.size)
-    model.to(device, memory_format=torch.channels_last if tuned else torch.preserve_format).train(work == "train")
-    mixed = torch.autocast(device.type, torch.bfloat16, enabled=tuned and device.type == "cuda")
+def peer(options, work, tuned):
+    """torchvision's step or inference, as a function of pictures and targets that are on the device."""
+    device, model = torch.device(options.device), their_model(options.model, options.size)
+    model.to(device, memory_format=torch.channels_last if tuned else torch.preserve_format).train(work != "infer")
+    mixed = torch.autocast(device.type, torch.bfloat16, enabled=tuned and options.precision == "bf16")
     torch.backends.cudnn.benchmark = tuned
     if tuned:
         model.backbone.register_forward_pre_hook(
@@ -94,26 +102,34 @@ def theirs(options, work, examples, tuned):
         )
     if tuned and options.compile:
         model.backbone.compile()
+    solver = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], RATE, 0.9, fused=tuned)
+
+    def gradient(pictures, targets):
+        with mixed:
+            loss = sum(model(pictures, targets).values())
+        solver.zero_grad()
+        loss.backward()
+
+    def train(pictures, targets):
+        gradient(pictures, targets)
+        solver.step()
+
+    def infer(pictures, _):
+        with torch.no_grad(), mixed:
+            return sum(len(found["boxes"]) for found in model(pictures))
+
+    return {"gradient": gradient, "train": train, "infer": infer}[work]
+
+
+def theirs(options, work, examples, tuned):
+    device = options.device
     pictures = [torch.from_numpy(example.pixels).to(device).permute(2, 0, 1).contiguous() / 255 for example in examples]
     targets = [
         {name: torch.from_numpy(getattr(each, name)).to(device) for name in ("boxes", "labels")} for each in examples
     ]
     for target in targets if options.model == "mask" else ():
         target["masks"] = torch.ones(OBJECTS, *options.size[::-1], dtype=torch.uint8, device=device)
-    solver = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], RATE, 0.9, fused=tuned)
-
-    def train():
-        with mixed:
-            loss = sum(model(pictures, targets).values())
-        solver.zero_grad()
-        loss.backward()
-        solver.step()
-
-    def infer():
-        with torch.no_grad(), mixed:
-            return sum(len(found["boxes"]) for found in model(pictures))
-
-    return train if work == "train" else infer
+    return partial(peer(options, work, tuned), pictures, targets)
 
 
 def measure(options, contender, work, batch):
@@ -130,26 +146,32 @@ def measure(options, contender, work, batch):
             torch.accelerator.synchronize()
         return (time.perf_counter() - start) / count, outputs[-1]
 
-    _, found = timed(4 if on_gpu else 1)
+    _, found = timed(4 if on_gpu else 2)
     warm_up = time.perf_counter() - started
     seconds = statistics.median(timed(5 if on_gpu else 1)[0] for _ in range(3))
     memory = torch.cuda.max_memory_allocated() / 2**30 if options.device.startswith("cuda") else None
     return batch / seconds, warm_up, memory, None if found is None else int(found) / batch
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def alone(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def parsed(parser, **defaults):
+    """With the options that every comparison of models takes. It prints them, and the hardware."""
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--model", choices=["faster", "mask", "retinanet"], default="faster")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="of rcnn and the tuned peer; bf16 on a GPU")
     parser.add_argument("--size", type=int, nargs=2, help="width and height; 1333 800 on a GPU, 640 480 on a CPU")
-    parser.add_argument("--peers", nargs="+", choices=["stock", "tuned"], default=["stock", "tuned"])
     parser.add_argument(
         "--compile", action=argparse.BooleanOptionalAction, help="the tuned backbone; on by default on a GPU"
     )
+    parser.set_defaults(**defaults)
     options = parser.parse_args()
     device = choose_device(options.device)
     on_gpu, options.device = device.type != "cpu", str(device)
     options.size = options.size or ([1333, 800] if on_gpu else [640, 480])
+    options.precision = options.precision or ("bf16" if device.type == "cuda" else "fp32")
     options.compile = on_gpu if options.compile is None else options.compile
     hardware = (
         torch.cuda.get_device_name()
@@ -157,16 +179,22 @@ def main():
         else f"{platform.machine()}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
     )
     print(
-        f"{options.model} R-50-FPN at {options.size}; {hardware}; torch {torch.__version__}; compiled peer: "
-        f"{options.compile}"
+        f"{options.model} R-50-FPN at {options.size} in {options.precision}; {hardware}; torch {torch.__version__}; "
+        f"compiled peer: {options.compile}"
     )
+    return options
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=["faster", "mask", "retinanet"], default="faster")
+    parser.add_argument("--peers", nargs="+", choices=["stock", "tuned"], default=["stock", "tuned"])
+    options = parsed(parser)
+    on_gpu = options.device != "cpu"
     for work, batch in (
         [("train", 16), ("train", 2), ("infer", 16), ("infer", 1)] if on_gpu else [("train", 2), ("infer", 1)]
     ):
-        results = {}
-        for contender in ["rcnn", *options.peers]:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                results[contender] = pool.submit(measure, options, contender, work, batch).result()
+        results = {name: alone(measure, options, name, work, batch) for name in ["rcnn", *options.peers]}
         rows = [
             [
                 name,

@@ -1,5 +1,6 @@
 """Time the work that needs no model, on generated files of COCO's size, beside pycocotools."""
 
+import argparse
 import contextlib
 import io
 import multiprocessing
@@ -104,6 +105,7 @@ scorer.evaluate(), scorer.accumulate(), scorer.summarize()
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         train, val, found, out = (Path(scratch, name) for name in ("train.json", "val.json", "found.json", "out"))
         alone(write_files, Path(scratch))

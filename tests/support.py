@@ -42,8 +42,10 @@ MASKS = {
     "MRCNN.CONV_INIT": "MSRAFill",
     "MRCNN.ROI_XFORM_SAMPLING_RATIO": 2,
 }
+RECIPE = {"TRAIN.JITTERED_BOXES": 16, "TRAIN.GIOU_WEIGHT": 3.0, "TRAIN.SCORE_BY_IOU": True}
 FAMILY = {
     "faster": {},
+    "recipe": RECIPE,
     "c4": NO_PYRAMID,
     "dilated": NO_PYRAMID
     | {

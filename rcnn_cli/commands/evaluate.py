@@ -52,7 +52,7 @@ def evaluate(
             f"{models[-1]} is one argument too many: give one model or --detections, then KEY VALUE pairs."
         )
     request = o.request_of(cfg, overrides, data_settings(None, None, images, exif))
-    written = ["metrics.json", "report.html", *([] if detections else ["detections.json", "proposals.npz"])]
+    written = ["metrics.json", "report.html"] if detections else []  # a model claims each test set's own
     with results_folder(output, request.build().OUTPUT_DIR, "eval", written) as folder:
         if detections:
             from rcnn_cli.explain.results_file import score_file

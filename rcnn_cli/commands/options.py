@@ -43,7 +43,9 @@ Output = Annotated[Path | None, Option("-o", "--output", help="The folder for re
 Device = Annotated[
     str, Option("--device", metavar="auto|cpu|cuda|cuda:N|mps", help="auto takes a GPU if there is one.")
 ]
-Precision = Annotated[Precisions, Option("--precision", help="auto is bf16 or fp16 on a GPU, and fp32 on a CPU.")]
+Precision = Annotated[
+    Precisions, Option("--precision", help="auto is bf16 or fp16 on a GPU. For a CPU, see TRAIN.BF16_ON_CPU.")
+]
 Plain = Annotated[bool, Option("--plain", help="Use plain PyTorch: no custom kernels, no graphs.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 

@@ -9,18 +9,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from rcnn_cli.files.writing import write_bytes
-from rcnn_cli.messages import InputError, first_few, percent, printable
-
-_LEDGER = ".rcnn-files"
+from rcnn_cli.files.writing import claimed
+from rcnn_cli.messages import InputError, percent, printable
 
 
 @contextmanager
 def results_folder(given: Path | None, output_dir: str, command: str, names: Sequence[str] = ()) -> Iterator[Path]:
-    """A writable folder, in which files of these `names` (or patterns) are either absent or an earlier command's.
-
-    One that was made here and gets nothing is taken away again.
-    """
+    """A writable folder, with these `names` claimed. One that was made here and gets nothing is taken away again."""
     folder = (
         given.expanduser()
         if given
@@ -32,16 +27,11 @@ def results_folder(given: Path | None, output_dir: str, command: str, names: Seq
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"Cannot write to the folder {folder}: {error.strerror}. Give another with -o.") from error
-    ledger = folder / _LEDGER
-    ours = set(ledger.read_text("utf-8").splitlines()) if ledger.exists() else set()
-    if others := [path.name for name in names for path in folder.glob(name) if path.name not in ours]:
-        raise InputError(f"Writing into {folder} would overwrite its {first_few(others)}. Give another folder with -o.")
     try:
-        yield folder
+        with claimed(folder, names):
+            yield folder
     finally:
         with suppress(OSError):
-            if written := {path.name for name in names for path in folder.glob(name)}:
-                write_bytes(ledger, "\n".join(sorted(ours | written)).encode())
             if made and [path.name for path in folder.iterdir()] == [".lock"]:
                 (folder / ".lock").unlink()
             for path in made:

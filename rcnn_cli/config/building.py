@@ -34,6 +34,8 @@ def build(*layers: Settings) -> Config:
     """Lay each of `layers` over the one before it, and all of them over the defaults."""
     settings: Settings = {}
     for layer in layers:
+        if "SOLVER.EPOCHS" in layer:  # whoever asks for two epochs expects two
+            settings.pop("SOLVER.MIN_ITER", None)
         settings |= layer
         settings |= {relative: KEYS[relative].default for outright, relative in RELATIVE.items() if outright in layer}
     conventions = CONVENTIONS[settings.get("MODEL.CONVENTIONS", KEYS["MODEL.CONVENTIONS"].default)]
@@ -64,7 +66,8 @@ def updated(config: Config, changes: Settings) -> Config:
 def fit_schedule(config: Config, image_count: int) -> Config:
     """Turn epochs and shares of the run into iterations."""
     solver, test = config.SOLVER, config.TEST
-    length = math.ceil(solver.EPOCHS * image_count / config.batch_size) or solver.MAX_ITER
+    by_epochs = max(solver.MIN_ITER, math.ceil(solver.EPOCHS * image_count / config.batch_size))
+    length = by_epochs if solver.EPOCHS else solver.MAX_ITER
     return updated(
         config,
         {

@@ -46,6 +46,9 @@ class Train(Section, frozen=True):
     FREEZE_CONV_BODY: Annotated[bool, about("Keep the whole body and pyramid fixed.")] = False
     SNAPSHOT_ITERS: Annotated[Count, about("Save the state to resume from every this many over `NUM_GPUS`.")] = 80000
     SNAPSHOT_MINUTES: Annotated[Positive, about("And whenever this long has passed without a save.")] = 5.0
+    BF16_ON_CPU: Annotated[bool, about("`--precision auto` trains in bf16 on a CPU that has instructions for it.")] = (
+        False
+    )
 
     IMS_PER_BATCH: Annotated[Count, about("Images a group. Losses are normalised within a group.")] = 2
     SCALES: Annotated[tuple[Pixels, ...], Meta(min_length=1), about("Shorter sides; each image draws one.")] = (600,)
@@ -71,6 +74,9 @@ class Train(Section, frozen=True):
     BG_THRESH_HI: Annotated[Fraction, about("An RoI with less than this IoU is background...")] = 0.5
     BG_THRESH_LO: Annotated[Fraction, about("...if it has at least this.")] = 0.0
     BBOX_THRESH: Annotated[Overlap, about("An RoI with at least this IoU learns its object's box.")] = 0.5
+    JITTERED_BOXES: Annotated[Natural, about("Randomly moved copies of an image's objects to add to its RoIs.")] = 0
+    GIOU_WEIGHT: Annotated[NonNegative, about("If not 0, RoIs learn their boxes by GIoU, times this.")] = 0.0
+    SCORE_BY_IOU: Annotated[bool, about("Teach an RoI a lower score the worse its predicted box fits.")] = False
 
     PROPOSAL_FILES: Annotated[tuple[str, ...], about("Fast R-CNN's proposals, a file for each of `DATASETS`.")] = ()
     CROWD_FILTER_THRESH: Annotated[Fraction, about("Drop stored proposals this much inside a crowd; 0 keeps them.")] = (
@@ -119,10 +125,14 @@ class Test(Section, frozen=True):
 class Solver(Section, frozen=True):
     MAX_ITER: Annotated[Count, about("Iterations to train for.")] = 40000
     EPOCHS: Annotated[NonNegative, about("If not 0, sets `MAX_ITER` to see each image this many times.")] = 0.0
+    MIN_ITER: Annotated[Natural, about("A floor under that. Setting `EPOCHS` again lifts it.")] = 0
     PATIENCE: Annotated[Natural, about("If not 0, stop once this many evaluations bring no better score.")] = 0
     BASE_LR: Annotated[Positive, about("Learning rate after warm-up.")] = 0.001
+    BODY_LR_FACTOR: Annotated[Positive, about("Factor on it for the ResNet's convolutions.")] = 1.0
+    CLIP_NORM: Annotated[NonNegative, about("If not 0, a longer gradient is scaled down to this length.")] = 0.0
     LR_POLICY: Annotated[
-        Literal["step", "steps_with_decay", "steps_with_lrs", "cosine_decay", "exp_decay"], about("How the rate falls.")
+        Literal["step", "steps_with_decay", "steps_with_lrs", "cosine_decay", "exp_decay", "late_linear"],
+        about("How the rate falls. `late_linear` holds it, then takes it to 0 over the last 60% of the run."),
     ] = "step"
     GAMMA: Annotated[Positive, about("Factor at each step; for `exp_decay`, over the whole run.")] = 0.1
     STEP_SIZE: Annotated[Count, about("Iterations between the steps of the `step` policy.")] = 30000

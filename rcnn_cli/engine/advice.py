@@ -12,7 +12,7 @@ from rcnn_cli.messages import RunError, counted, first_few, log
 from rcnn_cli.weights.reading import CONFIG
 
 _RATE_AN_IMAGE = 0.02 / 16  # the COCO baselines', which scales with the batch (Goyal et al. 2017)
-_ADAMW_RATE = 2e-4
+_ADAMW_RATE = 3e-4
 _FAR_ABOVE = 6
 _MANY_HOURS = 3 * 3600
 

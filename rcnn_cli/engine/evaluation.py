@@ -28,6 +28,7 @@ from rcnn_cli.messages import log
 from rcnn_cli.metrics.scoring import Scores, as_proposals, score_detections, score_proposals
 from rcnn_cli.model.detector import Detector
 
+DETECTIONS, PROPOSALS = "detections.json", "proposals.npz"
 _ALONE = Team()
 _LOSS_IMAGES = 32
 
@@ -123,11 +124,11 @@ def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime) -> floa
 def write_detections(folder: Path, scores: Scores) -> Path:
     if "proposals" in scores.figures:
         write_proposals(
-            folder / "proposals.npz",
+            folder / PROPOSALS,
             scores.dataset,
             as_proposals(scores.dataset, scores.results),
             scores.results.scores.astype(np.float32),
         )
-        return folder / "proposals.npz"
-    write_bytes(folder / "detections.json", encode_results(scores.results, scores.dataset))
-    return folder / "detections.json"
+        return folder / PROPOSALS
+    write_bytes(folder / DETECTIONS, encode_results(scores.results, scores.dataset))
+    return folder / DETECTIONS

@@ -23,15 +23,8 @@ from rcnn_cli.weights.reading import BEST, CONFIG, read_weights
 # What may differ when a run is resumed. Data is compared by its content, so it may have moved.
 _FREE = (
     *(name for name in PLACES if name != "TRAIN.WEIGHTS"),
-    *(
-        "SOLVER.MAX_ITER",
-        "SOLVER.EPOCHS",
-        "TEST.EVAL_PERIOD",
-        "TEST.EVAL_COUNT",
-        "TRAIN.SNAPSHOT_ITERS",
-        "TRAIN.SNAPSHOT_MINUTES",
-    ),
-    *("DATA_LOADER.NUM_THREADS", "TENSORBOARD", "SOLVER.PATIENCE"),
+    *("SOLVER.MAX_ITER", "SOLVER.EPOCHS", "SOLVER.MIN_ITER", "SOLVER.PATIENCE", "TEST.EVAL_PERIOD", "TEST.EVAL_COUNT"),
+    *("TRAIN.SNAPSHOT_ITERS", "TRAIN.SNAPSHOT_MINUTES", "TRAIN.BF16_ON_CPU", "DATA_LOADER.NUM_THREADS", "TENSORBOARD"),
 )
 _FREE_WITH_LENGTH = ("SOLVER.STEPS", "SOLVER.WARM_UP_ITERS")
 
@@ -113,7 +106,7 @@ def _require_learnable_body(config: Config) -> None:
     if not all("_gn_" in name for name in functions):
         raise InputError(
             "TRAIN.WEIGHTS is empty, and a body whose norms are frozen cannot learn from nothing. Either give ImageNet "
-            "weights (TRAIN.WEIGHTS hf://timm/resnet50.tv_in1k, or resnet18), or use GroupNorm: RESNETS.STEM_FUNC "
+            "weights (TRAIN.WEIGHTS hf://timm/resnet50.a1_in1k, or resnet18), or use GroupNorm: RESNETS.STEM_FUNC "
             "basic_gn_stem RESNETS.TRANS_FUNC bottleneck_gn_transformation RESNETS.SHORTCUT_FUNC basic_gn_shortcut "
             "TRAIN.FREEZE_AT 0"
         )
@@ -133,30 +126,35 @@ def _fingerprints(data: Data) -> dict[str, str]:
 
 def _resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config, Data]:
     """The run's own config, with the changes that are allowed."""
-    stored, asked = build(about["config"]), request.build()
+    stored = build(about["config"])
     first: Settings = {name: checked(name, value, str(folder.path)) for name, value in about["asked"].items()}
-    then, now = flatten(stored), flatten(asked)
-    is_relengthened = any(now[name] not in (then[name], first[name]) for name in ("SOLVER.MAX_ITER", "SOLVER.EPOCHS"))
-    free = _FREE + (_FREE_WITH_LENGTH if is_relengthened else ())
-    changed = [
-        f"{name} was {first.get(name, then[name])!r} and is {value!r}"
+    then, now = flatten(stored), flatten(request.build())
+    changes = {
+        name: f"{name} was {first.get(name, then[name])!r} and is {value!r}"
         for name, value in now.items()
-        if name not in free and value not in (then[name], first.get(name))
-    ]
-    if not changed:
-        data = _checked_data(updated(stored, {name: now[name] for name in PLACES}))
-        prints = _fingerprints(data)
-        changed = [
+        if name not in _FREE and value not in (then[name], first.get(name))
+    }
+    _refuse_changes([change for name, change in changes.items() if name not in _FREE_WITH_LENGTH], folder)
+    data = _checked_data(updated(stored, {name: now[name] for name in PLACES}))
+    prints = _fingerprints(data)
+    _refuse_changes(
+        [
             f"the {name} data was {was} and is {prints[name]}"
             for name, was in about["data"].items()
             if was != prints[name]
-        ]
-    if changed:
-        raise InputError(
-            f"{folder.path} holds another run: {first_few(changed, 8)}.\nGive its own settings to resume it, "
-            "or another folder with -o."
-        )
+        ],
+        folder,
+    )
     asked = request.build({"MODEL.CONVENTIONS": stored.MODEL.CONVENTIONS})  # which the weights may have decided
     fitted = flatten(fit_schedule(asked, len(data.train.images))) | anchored(asked)
     free = _FREE + (_FREE_WITH_LENGTH if fitted["SOLVER.MAX_ITER"] != stored.SOLVER.MAX_ITER else ())
+    _refuse_changes([change for name, change in changes.items() if name not in free], folder)
     return updated(stored, {name: fitted[name] for name in free}), data
+
+
+def _refuse_changes(changes: list[str], folder: RunFolder) -> None:
+    if changes:
+        raise InputError(
+            f"{folder.path} holds another run: {first_few(changes, 8)}.\nTo resume it, give its own settings "
+            f"(--cfg {folder.path / CONFIG}). Or give another folder with -o."
+        )

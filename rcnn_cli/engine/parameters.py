@@ -10,15 +10,17 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from rcnn_cli.weights.record import Tensors
+from rcnn_cli.weights.record import BODY, Tensors
 
-Kind = Literal["weight", "norm", "bias"]
-KINDS: tuple[Kind, ...] = ("weight", "norm", "bias")
+Kind = Literal["body", "weight", "norm", "bias"]
+KINDS: tuple[Kind, ...] = ("body", "weight", "norm", "bias")
 _ALIGNMENT = 64
 
 
 def _kind(name: str) -> Kind:
-    return "bias" if name.endswith(".bias") else "norm" if name.endswith(".norm.weight") else "weight"
+    if name.endswith(".bias"):
+        return "bias"
+    return "norm" if name.endswith(".norm.weight") else "body" if name.startswith(BODY) else "weight"
 
 
 class FlatParameters:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from rcnn_cli.config.building import Request
+from rcnn_cli.config.building import Request, updated
 from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.batches import Packed, pack
@@ -84,8 +84,11 @@ def model_weights(source: str | None, request: Request) -> Weights:
     return read_weights(source, asked.RESNETS.NORM_EPSILON)
 
 
-def loaded_model(weights: Weights, request: Request) -> Detector:
-    model = build_detector(for_inference(request, weights), initialise=False)
+def loaded_model(weights: Weights, request: Request, lowest_score: float = 1.0) -> Detector:
+    """Its own threshold is brought down to `lowest_score`, unless the command line sets it."""
+    config = for_inference(request, weights)
+    lowered = {name: min(lowest_score, flatten(config)[name]) for name in _THRESHOLDS if name not in request.typed}
+    model = build_detector(updated(config, lowered), initialise=False)
     load_whole(model, weights)
     return model
 
@@ -96,12 +99,8 @@ def classes_found_by(model: Detector, weights: Weights) -> Classes:
 
 class Predictor:
     def __init__(self, source: str | None, request: Request, hardware: Hardware, lowest_score: float = 1.0) -> None:
-        """The model's own threshold is brought down to `lowest_score`, if it is higher."""
         weights = model_weights(source, request)
-        settings = flatten(for_inference(request, weights)) if lowest_score < 1 else {}
-        lowered = {name: lowest_score for name in _THRESHOLDS if settings.get(name, 0) > lowest_score}
-        request = request._replace(typed=lowered | request.typed)
-        model = loaded_model(weights, request)
+        model = loaded_model(weights, request, lowest_score)
         if model.config.stored_proposals:
             raise InputError(
                 f"{weights.source} is a Fast R-CNN, which needs stored proposals. Use `rcnn eval`, "

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from rcnn_cli.data.loader import end_with_parent
 from rcnn_cli.engine.jobs import Job
 from rcnn_cli.engine.run_folder import Record
-from rcnn_cli.engine.runtime import Hardware, choose_device, start_runtime
+from rcnn_cli.engine.runtime import Hardware, choose_device, for_steps, start_runtime
 from rcnn_cli.engine.signals import StopRequest
 from rcnn_cli.engine.team import LostContact, Team
 from rcnn_cli.engine.training import Training
@@ -47,7 +47,8 @@ def _take_part(job: Job, hardware: Hardware, team: Team) -> Record | None:
         # The leader goes first, so that the others find its self-test's verdict and all take the same path.
         runtime = start_runtime(hardware) if team.leads else None
         team.gather(None)
-        return Training(job, runtime or start_runtime(hardware), team, stop).run()
+        scoring = runtime or start_runtime(hardware)
+        return Training(job, for_steps(scoring, hardware, job.config.TRAIN.BF16_ON_CPU), scoring, team, stop).run()
 
 
 @contextmanager

@@ -123,7 +123,7 @@ class Recorder:
             self.board.close()
         self.folder.finish_writing()
 
-    def finish(self, model: Detector, line: Record) -> Record:
+    def finish(self, model: Detector, line: Record, scoring: Runtime) -> Record:
         """The run counts as finished only once everything else is written."""
         job, done = self.job, line["iteration"] + 1
         self._write_weights(FINAL, model, {"iterations": done})
@@ -131,7 +131,7 @@ class Recorder:
             if self.folder.best_figures() is None:
                 self._write_weights(BEST, model, {"iterations": done})
             model.load_state_dict(read_tensors(job.folder / BEST)[0])
-            self.best = evaluate(model, job.data.val, self.runtime)
+            self.best = evaluate(model, job.data.val, scoring)
         write_report(job.folder, self.best, self.folder.lines())
         result = {
             "weights": str(job.folder / BEST),

@@ -24,6 +24,10 @@ _SNAPSHOTS_KEPT = 2
 _LONGEST_LINE = 1 << 16
 
 
+def iterations_done(last_line: Record) -> int:
+    return int(last_line.get("iteration", -1)) + 1
+
+
 class Snapshot(NamedTuple):
     tensors: Tensors
     line: Record  # of the log, for the last iteration that it holds; empty before the first
@@ -31,7 +35,7 @@ class Snapshot(NamedTuple):
 
     @property
     def done(self) -> int:
-        return int(self.line.get("iteration", -1)) + 1
+        return iterations_done(self.line)
 
 
 class RunFolder:

@@ -71,6 +71,15 @@ def start_runtime(hardware: Hardware) -> Runtime:
     return runtime
 
 
+def for_steps(runtime: Runtime, hardware: Hardware, bf16_on_cpu: bool) -> Runtime:
+    """What a run learns on. It is still scored on `runtime`, so that `rcnn eval` gives the run's own figures."""
+    is_free = bf16_on_cpu and hardware.precision == "auto" and not hardware.plain and runtime.device.type == "cpu"
+    if not (is_free and torch.cpu.get_capabilities().get("avx512_bf16")):
+        return runtime
+    log.info("This CPU has bf16 instructions, so the steps use them. --precision fp32 turns that off.")
+    return Runtime(runtime.device, "bf16", _levers(runtime.device, "bf16"))
+
+
 def choose_device(name: str) -> torch.device:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,2})?", name):
         raise InputError(f"The device must be auto, cpu, cuda, cuda:N or mps, not {name}.")

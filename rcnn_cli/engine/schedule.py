@@ -24,6 +24,8 @@ def _after_warm_up(iteration: int, solver: Solver) -> float:
             return solver.BASE_LR * (1 + math.cos(math.pi * iteration / solver.MAX_ITER)) / 2
         case "exp_decay":
             return solver.BASE_LR * math.pow(solver.GAMMA, iteration / solver.MAX_ITER)
+        case "late_linear":
+            return solver.BASE_LR * min(1, (1 - iteration / solver.MAX_ITER) / 0.6)
 
 
 def _warm_up(iteration: int, solver: Solver) -> float:

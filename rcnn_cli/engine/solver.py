@@ -31,6 +31,8 @@ class Solver(ABC):
 
     def _rate_and_decay(self, kind: Kind, iteration: int) -> tuple[float, float]:
         rate, decay = learning_rate(iteration, self.options), self.options.WEIGHT_DECAY
+        if kind == "body":
+            return rate * self.options.BODY_LR_FACTOR, decay
         if kind == "bias":
             return rate * self.conventions.bias_rate, decay * self.conventions.bias_decay
         return rate, self.options.WEIGHT_DECAY_GN if kind == "norm" else decay
@@ -68,7 +70,11 @@ class AdamW(Solver):
     def __init__(self, parameters: FlatParameters, config: Config) -> None:
         super().__init__(parameters, config)
         self.squares = torch.zeros_like(parameters.flat)
-        self.steps = {kind: parameters.flat.new_zeros(()) for kind in parameters.spans}
+        self.steps = parameters.flat.new_zeros(())
+
+    def update(self, gradient: Tensor, is_finite: Tensor, iteration: int) -> None:
+        super().update(gradient, is_finite, iteration)
+        self.steps += is_finite
 
     def _update(self, kind: Kind, gradient: Tensor, skip: Tensor | None, iteration: int) -> None:
         rate, decay = self._rate_and_decay(kind, iteration)
@@ -81,7 +87,7 @@ class AdamW(Solver):
             means,
             squares,
             [],
-            [self.steps[kind]],
+            [self.steps.clone()],  # which it counts up, and one count serves every kind
             fused=True,
             found_inf=skip,
             lr=rate,
@@ -94,8 +100,7 @@ class AdamW(Solver):
         )
 
     def state(self) -> Tensors:
-        steps = {f"steps.{kind}": count for kind, count in self.steps.items()}
-        return super().state() | self._named("squares", self.squares) | steps
+        return super().state() | self._named("squares", self.squares) | {"steps.weight": self.steps}
 
 
 SOLVERS: dict[str, type[Sgd | AdamW]] = {"sgd": Sgd, "adamw": AdamW}

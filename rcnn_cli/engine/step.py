@@ -53,6 +53,8 @@ class Step:
         if self.scales_loss:
             self.gradient /= self.loss_scale
         norm = torch.dot(self.gradient, self.gradient).sqrt()
+        if longest := self.config.SOLVER.CLIP_NORM:
+            self.gradient *= (longest / norm).clamp(max=1)
         self.solver.update(self.gradient, (norm + self.losses.sum()).isfinite(), iteration)
         if self.scales_loss:  # halved on overflow, and doubled over a thousand steps without one
             self.loss_scale.mul_(torch.where(norm.isfinite(), 2 ** (1 / 1000), 0.5)).clamp_(max=65536)

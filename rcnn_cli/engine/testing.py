@@ -9,10 +9,11 @@ from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.findings import Findings
 from rcnn_cli.data.sources import anchored, scoring_settings
 from rcnn_cli.data.splits import hold_out, labelled_as, read_checked, read_training_files
-from rcnn_cli.engine.evaluation import evaluate, write_detections
+from rcnn_cli.engine.evaluation import DETECTIONS, PROPOSALS, evaluate, write_detections
 from rcnn_cli.engine.prediction import loaded_model, model_weights
 from rcnn_cli.engine.runtime import Hardware, start_runtime
-from rcnn_cli.explain.report import write_report
+from rcnn_cli.explain.report import METRICS, REPORT, write_report
+from rcnn_cli.files.writing import claimed
 from rcnn_cli.messages import InputError, counted, log
 from rcnn_cli.metrics.coco import Figures
 from rcnn_cli.metrics.scoring import unmet_expectations
@@ -38,12 +39,11 @@ def score_model(
     runtime, figures, unmet = start_runtime(hardware), {}, []
     for place, (name, dataset) in enumerate(datasets.items()):
         log.info(f"Scoring {counted(len(dataset.images), 'image')} of {dataset.source}.")
-        scores, into = (
-            evaluate(model, dataset, runtime, official=official),
-            folder / f"{place + 1}-{Path(name).stem}" if place else folder,
-        )
-        written = write_detections(into, scores)
-        write_report(into, scores)
+        into = folder / f"{place + 1}-{Path(name).stem}" if place else folder
+        with claimed(into, [METRICS, REPORT, DETECTIONS, PROPOSALS]):
+            scores = evaluate(model, dataset, runtime, official=official)
+            written = write_detections(into, scores)
+            write_report(into, scores)
         figures[name] = scores.figures | {"file": str(written)}
         unmet += unmet_expectations(scores.figures, name, config)
     first = next(iter(figures.values()))

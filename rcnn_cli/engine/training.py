@@ -16,7 +16,7 @@ from rcnn_cli.engine.evaluation import evaluate, validation_loss
 from rcnn_cli.engine.graphs import Later
 from rcnn_cli.engine.jobs import Job
 from rcnn_cli.engine.recorder import Recorder
-from rcnn_cli.engine.run_folder import Record, Snapshot
+from rcnn_cli.engine.run_folder import Record, Snapshot, iterations_done
 from rcnn_cli.engine.runtime import Runtime
 from rcnn_cli.engine.schedule import learning_rate
 from rcnn_cli.engine.signals import StopRequest
@@ -29,8 +29,9 @@ _MOST_OVERFLOWS = 30  # in a row; by then the loss scale is a billionth of what 
 
 
 class Training:
-    def __init__(self, job: Job, runtime: Runtime, team: Team, stop: StopRequest) -> None:
-        self.job, self.config, self.runtime, self.team, self.stop = job, job.config, runtime, team, stop
+    def __init__(self, job: Job, runtime: Runtime, scoring: Runtime, team: Team, stop: StopRequest) -> None:
+        self.job, self.config, self.team, self.stop = job, job.config, team, stop
+        self.runtime, self.scoring = runtime, scoring
         self.step = Step(build_detector(job.config, initialise=False), runtime, team, flag_count=2)
         for name, tensor in self.step.state().items():
             tensor.copy_(job.start.tensors.get(name, tensor))
@@ -45,7 +46,7 @@ class Training:
 
     @property
     def done(self) -> int:
-        return int(self.line.get("iteration", -1)) + 1
+        return iterations_done(self.line)
 
     def run(self) -> Record | None:
         """Gives the leader the result."""
@@ -56,7 +57,7 @@ class Training:
                 self._evaluate()
             if not self._is_over():
                 self._iterate()
-        return self.recorder.finish(self.step.model, self.line) if self.team.leads else None
+        return self.recorder.finish(self.step.model, self.line, self.scoring) if self.team.leads else None
 
     def _iterate(self) -> None:
         train, self.clock = self.config.TRAIN, time.perf_counter()
@@ -138,7 +139,7 @@ class Training:
 
     def _evaluate(self) -> None:
         model, val = self.step.model, self.job.data.val
-        scores = evaluate(model, val, self.runtime, self.team, should_stop=self.stop)
+        scores = evaluate(model, val, self.scoring, self.team, should_stop=self.stop)
         if self.team.leads:
             self.recorder.add_scores(self.line | {"val_loss": validation_loss(model, val, self.runtime)}, scores, model)
         self.clock = time.perf_counter()

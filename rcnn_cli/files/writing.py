@@ -2,11 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+from rcnn_cli.messages import InputError, first_few
 
 
 @contextmanager
@@ -39,3 +41,18 @@ def write_json(path: Path, content: object) -> None:
 def cache_folder() -> Path:
     """Where downloads and remembered checks live. Everything in it can be made again."""
     return Path(os.environ.get("RCNN_CACHE") or user_cache_path("rcnn"))
+
+
+@contextmanager
+def claimed(folder: Path, names: Sequence[str]) -> Iterator[None]:
+    """Refuse unless the files of these `names` (or patterns) are absent or an earlier command's; then note them."""
+    ledger = folder / ".rcnn-files"
+    ours = set(ledger.read_text("utf-8").splitlines()) if ledger.exists() else set()
+    if others := [path.name for name in names for path in folder.glob(name) if path.name not in ours]:
+        raise InputError(f"Writing into {folder} would overwrite its {first_few(others)}. Give another folder with -o.")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if written := {path.name for name in names for path in folder.glob(name)}:
+                write_bytes(ledger, "\n".join(sorted(ours | written)).encode())

@@ -1,7 +1,6 @@
 """The second stage (Fast R-CNN section 2): what class is in each RoI, and a better box for each class."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rcnn_cli.config.parts import BOX_HEADS
@@ -13,7 +12,7 @@ from rcnn_cli.model.pooler import Pooler
 from rcnn_cli.model.resnet import stage, stage_channels
 from rcnn_cli.model.targets import Proposals, RoiTargets
 from rcnn_cli.ops import boxes as box_ops
-from rcnn_cli.ops.losses import box_loss, group_mean
+from rcnn_cli.ops.losses import box_loss, class_loss, giou_loss, group_mean
 from rcnn_cli.ops.pyramid import Pyramid
 
 
@@ -54,6 +53,11 @@ def _unless_torch(init: Init, config: Config) -> Init | None:
     return None if config.conventions.torch_head_init else init
 
 
+def _certainty(iou: Tensor) -> Tensor:
+    """The score to teach for a box that fits so well. NMS then keeps the best box, and not merely a sure class."""
+    return ((iou - 0.4) / 0.5).clamp(0, 1)
+
+
 class BoxHead(Part):
     delta_weights: Tensor
     score_threshold: Tensor  # a buffer, so that it has a name in an exported graph
@@ -75,19 +79,21 @@ class BoxHead(Part):
         return self.classes(features), self.deltas(features).unflatten(2, (-1, 4))
 
     def losses(self, pyramid: Pyramid, targets: RoiTargets) -> dict[str, Tensor]:
-        """Fast R-CNN's equation 1."""
+        """Fast R-CNN's equation 1. `TRAIN.GIOU_WEIGHT` and `TRAIN.SCORE_BY_IOU` each swap a term for a later one."""
+        config, train = self.config, self.config.TRAIN
         logits, deltas = self(pyramid, targets.rois, targets.valid)
-        errors = F.cross_entropy(logits.flatten(0, 1), targets.labels.flatten(), reduction="none").view_as(
-            targets.labels
-        )
-        own_deltas = box_ops.take(deltas, targets.box_labels.clamp(max=deltas.shape[2] - 1)[..., None])[:, :, 0]
-        boxes = box_loss(
-            own_deltas, targets.deltas * self.delta_weights, targets.box_labels > 0, self.config.conventions.box_beta
-        )
-        sampled, group = targets.valid.sum(1), self.config.TRAIN.IMS_PER_BATCH
+        deltas = box_ops.take(deltas, targets.box_labels.clamp(max=deltas.shape[2] - 1)[..., None])[:, :, 0]
+        boxes = box_ops.decode(targets.own_rois, deltas / self.delta_weights, config.BBOX_XFORM_CLIP)
+        learns_box = targets.box_labels > 0
+        if train.GIOU_WEIGHT:
+            box_errors = train.GIOU_WEIGHT * giou_loss(boxes, targets.gt_boxes, learns_box)
+        else:
+            box_errors = box_loss(deltas, targets.deltas * self.delta_weights, learns_box, config.conventions.box_beta)
+        certainty = _certainty(box_ops.iou(boxes.detach(), targets.gt_boxes)) if train.SCORE_BY_IOU else 1.0
+        class_errors, sampled = class_loss(logits, targets.labels, certainty, targets.valid), targets.valid.sum(1)
         return {
-            "loss_cls": group_mean(torch.where(targets.valid, errors, 0).sum(1), sampled, group),
-            "loss_bbox": group_mean(boxes, sampled, group),
+            "loss_cls": group_mean(class_errors, sampled, train.IMS_PER_BATCH),
+            "loss_bbox": group_mean(box_errors, sampled, train.IMS_PER_BATCH),
         }
 
     def detect(self, pyramid: Pyramid, proposals: Proposals, batch: Batch) -> Detections:

@@ -15,7 +15,9 @@ from rcnn_cli.ops.anchors import Anchors
 from rcnn_cli.ops.kernels import Match
 from rcnn_cli.ops.masks import crop_masks
 from rcnn_cli.ops.matching import Matches
-from rcnn_cli.ops.sampling import random_keys, sample
+from rcnn_cli.ops.sampling import random_keys, sample, uniform
+
+_JITTER = 0.15  # of a box's side
 
 
 class Thresholds(NamedTuple):
@@ -129,6 +131,7 @@ class RoiTargets(NamedTuple):
     valid: Tensor
     labels: Tensor  # 0 for background
     objects: Tensor  # the slot of the one that it overlaps most
+    gt_boxes: Tensor  # its box, in the picture's own pixels
     box_labels: Tensor  # the class whose box it learns; 0 for none
     deltas: Tensor  # not yet multiplied by MODEL.BBOX_REG_WEIGHTS
 
@@ -139,24 +142,39 @@ def roi_targets(proposals: Proposals, batch: Batch, config: Config, match: Match
     Crowd regions are not among the objects. In Detectron they are, and a proposal on one learns some other box.
     """
     train, offset, scales = config.TRAIN, config.conventions.offset, batch.scales[:, None]
-    candidates = torch.cat([box_ops.rescale(proposals.boxes, 1 / scales, offset), batch.gt_boxes], 1)
-    real = torch.cat([proposals.valid, batch.gt_valid], 1)
+    guesses, has_guess = box_ops.rescale(proposals.boxes, 1 / scales, offset), proposals.valid
+    if train.JITTERED_BOXES:
+        guesses = torch.cat([_jittered_boxes(batch, train.JITTERED_BOXES, offset), guesses], 1)
+        has_guess = torch.cat([batch.gt_valid[:, :1].expand(-1, train.JITTERED_BOXES), has_guess], 1)
+    candidates, real = torch.cat([guesses, batch.gt_boxes], 1), torch.cat([has_guess, batch.gt_valid], 1)
     matches = match(candidates, real, batch.gt_boxes, batch.gt_valid)
     background = real & (matches.iou >= train.BG_THRESH_LO) & (matches.iou < train.BG_THRESH_HI)
-    keys = random_keys(_candidate_ids(proposals.valid, batch.gt_valid), ~batch.seeds)
+    keys = random_keys(_candidate_ids(has_guess, batch.gt_valid), ~batch.seeds)
     drawn = sample(matches.iou >= train.FG_THRESH, background, keys, train.BATCH_SIZE_PER_IM, most_foreground(config))
 
     rois, objects = box_ops.take(candidates, drawn.indices), matches.gt_index.gather(1, drawn.indices)
     classes, learns_box = batch.gt_labels.gather(1, objects), matches.iou.gather(1, drawn.indices) >= train.BBOX_THRESH
+    gt_boxes = box_ops.take(batch.gt_boxes, objects)
     return RoiTargets(
         rois=box_ops.rescale(rois, scales, offset),
         own_rois=rois,
         valid=drawn.valid,
         labels=classes * drawn.is_foreground,
         objects=objects,
+        gt_boxes=gt_boxes,
         box_labels=classes * (learns_box & drawn.valid),
-        deltas=box_ops.encode(rois, box_ops.take(batch.gt_boxes, objects)),
+        deltas=box_ops.encode(rois, gt_boxes),
     )
+
+
+def _jittered_boxes(batch: Batch, count: int, offset: int) -> Tensor:
+    """Objects' boxes, each a little off, as [B, count, 4]. They stand in for a trained RPN's proposals."""
+    draws = uniform(5 * count, batch.seeds + 1).unflatten(1, (count, 5))
+    picks = (draws[..., 0] * batch.gt_valid.sum(1, keepdim=True)).long()  # the real objects come first
+    moves = (2 * draws[..., 1:] - 1) * _JITTER
+    deltas = torch.cat([moves[..., :2], 2 * moves[..., 2:]], 2)  # a growth is shared between two edges
+    boxes = box_ops.decode(box_ops.take(batch.gt_boxes, picks), deltas, max_log_growth=1)
+    return box_ops.clip(boxes, batch.own_sizes[:, None], offset)
 
 
 def most_foreground(config: Config) -> int:

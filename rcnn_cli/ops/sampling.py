@@ -25,6 +25,11 @@ def random_keys(ids: Tensor, seeds: Tensor) -> Tensor:
     return _mix(_mix(ids & _BITS) ^ _mix(seeds & _BITS)[:, None]).int()
 
 
+def uniform(count: int, seeds: Tensor) -> Tensor:
+    """[B, count] numbers from 0 up to, but never reaching, 1."""
+    return (random_keys(torch.arange(count, device=seeds.device), seeds) >> 7) / (1 << 24)  # as many bits as float32
+
+
 def _mix(x: Tensor) -> Tensor:
     # Each line permutes the 31-bit integers, and no product overflows 64 bits.
     x = (x ^ (x >> 16)) * 0x45D9F3B & _BITS

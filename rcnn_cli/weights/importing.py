@@ -84,7 +84,7 @@ def _from_detectron2(source: str, theirs: Tensors, extras: dict[str, Any], epsil
         decided = dict(IMAGENET_RGB)
     if not _is_detector(tensors):
         return Weights(source, "Detectron2", tensors, decided)
-    decided |= {"MODEL.CONVENTIONS": "detectron2", **_torch_detector(samples=0)}
+    decided |= {"MODEL.CONVENTIONS": "detectron2", **_torch_detector(tensors, samples=0)}
     return Weights(
         source,
         "Detectron2",
@@ -105,7 +105,7 @@ def _from_torchvision(source: str, theirs: Tensors, epsilon: float) -> Weights:
             f"{source} has layers that torchvision's first Faster R-CNN, Mask R-CNN and RetinaNet lack: "
             f"{first_few(later)}."
         )
-    decided = {**IMAGENET_RGB, "MODEL.CONVENTIONS": "torchvision", **_torch_detector(samples=2)}
+    decided = {**IMAGENET_RGB, "MODEL.CONVENTIONS": "torchvision", **_torch_detector(tensors, samples=2)}
     # Its RetinaNet has a logit for label 0 too, which some data sets use.
     classes = _torchvision_classes(0 if "classes.weight" in tensors else 1, shapes.class_count(tensors) - 1)
     return Weights(source, "torchvision", tensors, decided, shapes.detector_config(tensors), classes)
@@ -116,8 +116,9 @@ def _ours(theirs: Tensors, table: names.Table, epsilon: float = _EPSILON) -> Ten
     return layouts.fc6_by_place(layouts.fold_batch_norms(layouts.renamed(weights, table), epsilon))
 
 
-def _torch_detector(samples: int) -> Settings:
+def _torch_detector(tensors: Tensors, samples: int) -> Settings:
     return {
+        "MODEL.CLS_AGNOSTIC_BBOX_REG": shapes.shares_boxes(tensors),
         "FAST_RCNN.ROI_XFORM_SAMPLING_RATIO": samples,
         "MRCNN.ROI_XFORM_SAMPLING_RATIO": samples,
         "RETINANET.ASPECT_RATIOS": (0.5, 1.0, 2.0),

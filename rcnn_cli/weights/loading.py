@@ -12,12 +12,11 @@ from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.ops.anchors import AnchorGrid
 from rcnn_cli.weights.layouts import with_res5_in_head
-from rcnn_cli.weights.record import Tensors, Weights
+from rcnn_cli.weights.record import BODY, Tensors, Weights
 from rcnn_cli.weights.shapes import body_settings
 
 _BY_CLASS = ("box_head.classes.", "box_head.deltas.", "mask_head.logits.", "classes.", "deltas.")
 _BY_ANCHOR = ("rpn.objectness.", "rpn.deltas.")
-_BODY = ("body.", "box_head.trunk.res5.")
 _OPTIONAL = (
     "rpn.",
     "box_head.",
@@ -61,7 +60,7 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
     needed = [
         name
         for name in own
-        if name in kept or name.startswith("body.") or (name.startswith(_BODY) and not weights.is_detector)
+        if name in kept or name.startswith("body.") or (name.startswith(BODY) and not weights.is_detector)
     ]
     extra = [name for name in given if name not in own and (not name.startswith(_OPTIONAL))]
     _refuse_misfits(weights, own, kept, needed, extra)
@@ -76,9 +75,8 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
     slots = AnchorGrid(model.config).slots
     for name in shared:
         if name.startswith(_BY_CLASS):
-            kept[name] = _with_rows(
-                name, own[name], shared[name], pairs, (len(classes), len(weights.classes.names)), slots
-            )
+            rows = _with_rows(name, own[name], shared[name], pairs, (len(classes), len(weights.classes.names)), slots)
+            kept |= {} if rows is own[name] else {name: rows}
     model.load_state_dict(kept, strict=False)
     if not weights.is_detector:
         log.info(f"Loaded a ResNet-{body_of(model.config).depth} body of {weights.maker}'s kind from {weights.source}.")

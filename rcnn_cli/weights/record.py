@@ -12,7 +12,9 @@ Tensors = dict[str, Tensor]
 # How a network is fed. Getting one of these wrong loads without error, and costs accuracy.
 FEEDING = ("PIXEL_ORDER", "PIXEL_MEANS", "PIXEL_STDS", "RESNETS.STRIDE_1X1")
 # What a detector's outputs mean.
-READING = ("MODEL.CONVENTIONS", "MODEL.BBOX_REG_WEIGHTS")
+READING = ("MODEL.CONVENTIONS", "MODEL.BBOX_REG_WEIGHTS", "MODEL.CLS_AGNOSTIC_BBOX_REG")
+# The layers that ImageNet weights fill.
+BODY = ("body.", "box_head.trunk.res5.")
 NETWORK_SECTIONS = ("MODEL.", "RESNETS.", "GROUP_NORM.", "FPN.", "RPN.", "FAST_RCNN.", "MRCNN.", "RETINANET.")
 
 

@@ -77,10 +77,15 @@ def _retina_settings(tensors: Tensors) -> Settings:
     }
 
 
+def shares_boxes(tensors: Tensors) -> bool:
+    """Whether there is a box head that predicts one box for all classes."""
+    return "box_head.deltas.bias" in tensors and len(tensors["box_head.deltas.bias"]) < 4 * class_count(tensors)
+
+
 def _box_head_settings(tensors: Tensors) -> Settings:
     settings: Settings = {
         "MODEL.FASTER_RCNN": "rpn.conv.weight" in tensors,
-        "MODEL.CLS_AGNOSTIC_BBOX_REG": len(tensors["box_head.deltas.bias"]) < 4 * class_count(tensors),
+        "MODEL.CLS_AGNOSTIC_BBOX_REG": shares_boxes(tensors),
     }
     if (fc6 := tensors.get("box_head.trunk.fc6.weight")) is None:
         return settings

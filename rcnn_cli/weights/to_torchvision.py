@@ -33,7 +33,6 @@ _AS_DEFAULT = (
 )
 _FASTER = {
     "MODEL.FASTER_RCNN": True,
-    "MODEL.CLS_AGNOSTIC_BBOX_REG": False,
     "MODEL.BBOX_REG_WEIGHTS": (10, 10, 5, 5),
     "FPN.RPN_MIN_LEVEL": 2,
     "FPN.RPN_MAX_LEVEL": 6,
@@ -78,6 +77,9 @@ def export_torchvision(model: Detector, classes: Classes, path: Path) -> dict[st
         labels = labels[1:]
     elif config.RETINANET.RETINANET_ON:
         tensors |= _with_label_zero(tensors)
+    elif config.MODEL.CLS_AGNOSTIC_BBOX_REG:  # torchvision has a box for each class, so each gets the shared one
+        for name in ("box_head.deltas.weight", "box_head.deltas.bias"):
+            tensors[name] = torch.cat([tensors[name][4:]] * len(labels))
     theirs = {ours: name for name, ours in names.torchvision_detector(config.FPN.RPN_MIN_LEVEL).items()}
     content = io.BytesIO()
     torch.save(

@@ -106,9 +106,13 @@ def test_predict_gives_and_draws_masks(rcnn, shapes):
     assert np.array_equal(decode([row["segmentation"] for row in rows]).transpose(2, 0, 1), found.masks)
 
 
-@pytest.mark.parametrize("kind", ["faster", "mask", "retinanet"])
+@pytest.mark.parametrize("kind", ["faster", "mask", "retinanet", "faster with one box"])
 def test_an_exported_state_dict_gives_our_detections_in_torchvision(kind, rcnn):
-    torch.save(their_model(kind, 18).state_dict(), "theirs.pth")
+    state = their_model(kind.split()[0], 18).state_dict()
+    state |= {
+        name: rows[:8] for name, rows in state.items() if "bbox_pred." in name and "roi" in name and "one" in kind
+    }
+    torch.save(state, "theirs.pth")
     ours = load("theirs.pth", "cpu", overrides=SIZES)
     model = loaded_model(read_weights("theirs.pth"), Request((), SIZES))
     named = Classes(tuple("abcde"[: len(ours.classes)]), tuple(range(1, len(ours.classes) + 1)))

@@ -147,7 +147,7 @@ def test_detectrons_own_config_runs_with_overrides_for_weights_size_and_schedule
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_fast_path_scores_as_the_plain_one_on_the_aquarium(rcnn):
-    weights = os.environ.get("RCNN_TEST_RESNET18", "hf://timm/resnet18.tv_in1k")  # a file, where there is no network
+    weights = os.environ.get("RCNN_TEST_RESNET18", "hf://timm/resnet18.a1_in1k")  # a file, where there is no network
     arguments = [
         "train",
         "--cfg",

@@ -148,3 +148,15 @@ def test_proposal_recall_is_detectrons(tmp_path):
     np.testing.assert_allclose(
         [[ours[f"AR{size}{limit}"] for size in sizes] for limit in limits], case["ar"], atol=1e-9
     )
+
+
+def test_a_second_test_set_gets_a_folder_and_overwrites_nobodys_files(rcnn, demo_run, shapes):
+    arguments = ["eval", demo_run, "-o", "out", "--json", f"TEST.DATASETS=['{shapes}/val.json', '{shapes}/train.json']"]
+    theirs = Path("out/2-train/metrics.json")
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("mine")
+    assert "would overwrite its metrics.json" in rcnn(*arguments, status=2).err
+    assert theirs.read_text() == "mine"
+    theirs.unlink()
+    for _ in range(2):
+        assert [figures["images"] for figures in rcnn(*arguments).json["datasets"].values()] == [6, 24]

@@ -247,7 +247,8 @@ def test_a_detector_is_fine_tuned_on_other_classes_with_its_own_conventions(rcnn
     ]
     ran = rcnn("train", "--cfg", "finetune_small", "--data", shapes, "-o", "run", "TRAIN.WEIGHTS=theirs.pth", *small)
     assert "Loaded a detector of torchvision's from theirs.pth. It knows 0 of the 3 classes" in ran.err
-    assert build(*read_layers("run/config.yaml")).MODEL.CONVENTIONS == "torchvision"
+    model = build(*read_layers("run/config.yaml")).MODEL
+    assert (model.CONVENTIONS, model.CLS_AGNOSTIC_BBOX_REG) == ("torchvision", False)
 
 
 def test_unnamed_classes_are_the_datas_in_order_and_known_ones_go_by_name(rcnn, demo_run, tmp_path):
