@@ -1,5 +1,5 @@
 # For your own data: ResNet-50 from ImageNet weights, with a schedule that follows the size of the data set.
-# docs/training.md gives the reason for each choice.
+# docs/recipe.md gives the reason for each choice.
 _BASE_: e2e_faster_rcnn_R-50-FPN_1x.yaml
 NUM_GPUS: 4
 MODEL:

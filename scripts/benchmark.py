@@ -10,6 +10,7 @@ import platform
 import statistics
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -153,6 +154,20 @@ def measure(options, contender, work, batch):
     return batch / seconds, warm_up, memory, None if found is None else int(found) / batch
 
 
+def profile(options, batch):
+    """Where the time of our training step goes, by operator."""
+    run = ours(options, "train", list(examples_of(options.size, batch)))
+    for _ in range(3):
+        run()
+    with torch.profiler.profile() as profiler:
+        run()
+    clock = "self_cpu_time_total" if options.device == "cpu" else "self_device_time_total"
+    times = Counter({event.key[:70]: getattr(event, clock) for event in profiler.key_averages()})
+    print_table(
+        ["operator", "share"], [[name, f"{spent / times.total():.0%}"] for name, spent in times.most_common(12)]
+    )
+
+
 def alone(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
@@ -189,8 +204,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=["faster", "mask", "retinanet"], default="faster")
     parser.add_argument("--peers", nargs="+", choices=["stock", "tuned"], default=["stock", "tuned"])
+    parser.add_argument("--profile", action="store_true", help="list where our training step's time goes, and end")
     options = parsed(parser)
     on_gpu = options.device != "cpu"
+    if options.profile:
+        profile(options, 16 if on_gpu else 2)
+        return
     for work, batch in (
         [("train", 16), ("train", 2), ("infer", 16), ("infer", 1)] if on_gpu else [("train", 2), ("infer", 1)]
     ):

@@ -11,7 +11,7 @@ import torch
 from benchmark import examples_of, parsed, rcnn_model, theirs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 from rcnn_cli.commands.output import print_table
 from rcnn_cli.engine.runtime import Runtime
@@ -31,6 +31,8 @@ class Counts(TorchDispatchMode):
         if not func.is_view and "empty" not in name:
             self.of["operators"] += 1
             self.of["bytes"] += sum(each.nbytes for each in tree_leaves(result) if isinstance(each, torch.Tensor))
+        if formula := flop_registry.get(func.overloadpacket):
+            self.of["flops"] += formula(*args, **kwargs or {}, out_val=result)
         is_masked = name.startswith("aten::index") and any(
             getattr(each, "dtype", None) == torch.bool for each in tree_leaves(args[1:2])
         )
@@ -40,15 +42,10 @@ class Counts(TorchDispatchMode):
 
 
 def counted(step):
-    with FlopCounterMode(display=False) as flops, Counts() as counts:
+    with Counts() as counts:
         step()
-    figures = counts.of
-    return (
-        figures["operators"],
-        figures["waits"],
-        f"{figures['bytes'] / 1e9:.1f}",
-        f"{flops.get_total_flops() / 1e12:.2f}",
-    )
+    of = counts.of
+    return of["operators"], of["waits"], f"{of['bytes'] / 1e9:.1f}", f"{of['flops'] / 1e12:.2f}"
 
 
 def main():

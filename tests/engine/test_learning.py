@@ -86,7 +86,7 @@ def test_each_kind_learns_the_demos_shapes(kind, rcnn):
 def test_blood_cells_after_600_images(rcnn):
     result = rcnn("train", "--cfg", "finetune_small", "--data", SHARED / "data" / "bccd", "--json", *words(SMALL)).json
     print(result["metrics"]["bbox"]["AP"], result["metrics"]["bbox"]["AP50"])
-    assert result["metrics"]["bbox"]["AP"] >= 0.51
+    assert result["metrics"]["bbox"]["AP"] >= 0.53
 
 
 @needs_shared
