@@ -130,6 +130,7 @@ def test_the_recipe_resumes_to_the_same_losses(rcnn, quick, tmp_path):
     arguments = [*quick, *words(RECIPE | solver | steady)]
     rcnn(*arguments, "-o", "whole")
     rcnn(*arguments, "-o", "parts", "SOLVER.MAX_ITER=2")
-    rcnn(*arguments, "-o", "parts")
+    assert "--cfg parts/config.yaml" in rcnn(*quick, "-o", "parts", status=2).err
+    rcnn("train", "--cfg", "parts/config.yaml", "-o", "parts", "--device", "cpu", "SOLVER.MAX_ITER=4")
     whole, parts = ([line["loss"] for line in log_of(tmp_path / run)] for run in ("whole", "parts"))
     assert whole == parts

@@ -1,0 +1,38 @@
+"""Which side of each threshold a value that lies exactly on it falls, and where aligned pooling reads."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torchvision.ops import roi_align
+
+from rcnn_cli.model.detections import select_detections
+from rcnn_cli.model.pooler import Pooler
+from rcnn_cli.model.targets import Proposals, roi_targets
+from rcnn_cli.ops.matching import match
+from rcnn_cli.ops.nms import nms
+from rcnn_cli.ops.pyramid import Pyramid
+from tests.support import batch_of, demo_config, random_example
+
+
+@pytest.mark.parametrize(("conventions", "aligned"), [("detectron2", True), ("torchvision", False)])
+def test_an_roi_is_pooled_from_where_its_conventions_say(conventions, aligned):
+    config = demo_config({"MODEL.CONVENTIONS": conventions})
+    features, rois = torch.randn(1, 3, 12, 16), torch.tensor([[5.0, 3, 41, 30]])
+    pooled = Pooler(config, config.FAST_RCNN)(Pyramid.of([features]), rois[None])[0]
+    assert_close(pooled, roi_align(features, [rois], 7, 1 / 4, 2, aligned), atol=1e-5, rtol=1e-4)
+
+
+def test_an_roi_that_overlaps_by_exactly_the_threshold_is_foreground():
+    config = demo_config()
+    batch = batch_of(config, [random_example(config, 0, size=(160, 128), objects=1)])  # which is not resized
+    batch.gt_boxes[0, 0] = torch.tensor([0, 0, 40, 40])
+    halves = torch.tensor([[[0.0, 0, 40, 20], [0, 0, 40, 19]]])
+    sampled = roi_targets(Proposals(halves, torch.ones(1, 2), torch.ones(1, 2, dtype=torch.bool)), batch, config, match)
+    assert sorted(sampled.rois[sampled.labels > 0][:, 3].tolist()) == [20, 40]
+    assert sorted(sampled.rois[sampled.box_labels > 0][:, 3].tolist()) == [20, 40]
+
+
+def test_a_detection_that_scores_exactly_the_threshold_is_left_out():
+    boxes, scores = torch.tensor([[[[0.0, 0, 9, 9], [20, 20, 29, 29]]]]), torch.tensor([[[0.25, 0.5]]])
+    found = select_detections(boxes, scores, 0.25, demo_config(), nms)
+    assert found.scores[found.valid].tolist() == [0.5]
