@@ -5,18 +5,17 @@ The pictures are already on the device, and each contender has a process of its 
 """
 
 import argparse
-import multiprocessing
 import platform
 import statistics
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from benchmark_files import alone
 from torchvision.models import detection, resnet50
 from torchvision.ops import FrozenBatchNorm2d
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
@@ -166,11 +165,6 @@ def profile(options, batch):
     print_table(
         ["operator", "share"], [[name, f"{spent / times.total():.0%}"] for name, spent in times.most_common(12)]
     )
-
-
-def alone(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def parsed(parser, **defaults):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from benchmark import RATE, alone, parsed, peer, their_model
+from benchmark import RATE, parsed, peer, their_model
+from benchmark_files import alone
 from benchmark_scaling import write_photographs
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
