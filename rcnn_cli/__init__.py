@@ -40,4 +40,4 @@ def load(
 
     typed = {name: checked(name, value, "In `overrides`") for name, value in (overrides or {}).items()}
     request = Request(tuple(read_layers(os.fspath(cfg))) if cfg else (), typed)
-    return Predictor(os.fspath(model), request, Hardware(str(device), precision, plain))
+    return Predictor(os.fspath(model), request, Hardware(str(device), precision, plain, owns_process=False))

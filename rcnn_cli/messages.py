@@ -50,6 +50,10 @@ def _shortened(text: str) -> str:
     return text if len(text) <= 300 else f"{text[:200]}...{text[-80:]}"
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{100 * share:.1f}"
 

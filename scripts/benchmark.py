@@ -22,12 +22,13 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from rcnn_cli.commands.output import print_table
 from rcnn_cli.config.building import Request
-from rcnn_cli.data.batches import Feeder, pack
+from rcnn_cli.data.batches import pack
 from rcnn_cli.data.examples import Example
 from rcnn_cli.data.masks import MASK_SIDE
 from rcnn_cli.data.resize import fit, padded
+from rcnn_cli.engine.devices import choose_device
 from rcnn_cli.engine.inference import Inference
-from rcnn_cli.engine.runtime import Hardware, choose_device, start_runtime
+from rcnn_cli.engine.runtime import Hardware, start_runtime
 from rcnn_cli.engine.step import Step
 from rcnn_cli.engine.team import Team
 from rcnn_cli.engine.trained import loaded_model
@@ -56,16 +57,16 @@ def their_model(kind, size):
     return model
 
 
-def examples_of(size, count):
+def examples_of(size, count, objects=OBJECTS):
     chance, to = np.random.default_rng(0), fit(np.array(size), min(size), max(size), "floored")
     for seed in range(count):
-        low = chance.uniform(0, 0.6, (OBJECTS, 2))
-        boxes = (np.hstack([low, low + chance.uniform(0.05, 0.4, (OBJECTS, 2))]) * np.tile(size, 2)).astype("f")
+        low = chance.uniform(0, 0.6, (objects, 2))
+        boxes = (np.hstack([low, low + chance.uniform(0.05, 0.4, (objects, 2))]) * np.tile(size, 2)).astype("f")
         pixels, labels = (
             chance.integers(256, size=(*size[::-1], 3), dtype=np.uint8),
-            chance.integers(1, CLASSES - 1, OBJECTS),
+            chance.integers(1, CLASSES - 1, objects),
         )
-        masks = np.full((OBJECTS, MASK_SIDE, MASK_SIDE), 255, np.uint8)
+        masks = np.full((objects, MASK_SIDE, MASK_SIDE), 255, np.uint8)
         yield Example(pixels, True, to, seed, boxes=boxes, labels=labels, masks=masks, mask_extents=boxes)
 
 
@@ -77,7 +78,7 @@ def rcnn_model(options, examples, runtime):
         torch.save(their_model(options.model, options.size).state_dict(), Path(scratch, "model.pth"))
         model = loaded_model(read_weights(f"{scratch}/model.pth"), Request((), settings))
     packed = pack(examples, tuple(padded(np.array(options.size), 32).tolist()))
-    return model, Feeder(model.config, runtime.device, runtime.dtype)(packed)
+    return model, runtime.feeder(model.config)(packed)
 
 
 def ours(options, work, examples):
@@ -87,7 +88,13 @@ def ours(options, work, examples):
         step = Step(model, runtime, Team())
         return lambda: step(batch, 0) and None
     inference = Inference(model, runtime)
-    return torch.no_grad()(lambda: inference._detect(batch)[3].sum())
+    detect = inference.detect
+
+    def infer():
+        with runtime.active(), torch.no_grad():
+            return detect(batch)[3].sum()
+
+    return infer
 
 
 def peer(options, work, tuned):

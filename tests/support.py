@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ from rcnn_cli.data.batches import Feeder, pack
 from rcnn_cli.data.examples import Example
 from rcnn_cli.data.masks import MASK_SIDE
 from rcnn_cli.data.resize import fit, padded
+from rcnn_cli.ops import stage_fused
+from rcnn_cli.ops.kernels import Kernels
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -97,6 +100,23 @@ def batch_of(config, examples, canvas=None, dtype=torch.float32, device=CPU):
 
 def random_batch(config, images=2, **options):
     return batch_of(config, [random_example(config, seed) for seed in range(images)], **options)
+
+
+def with_gradients(function, *inputs):
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+    output = function(*leaves)
+    return [output, *torch.autograd.grad(output, leaves, output.detach().cos())]
+
+
+def stage_both_ways(blocks, x, steps, input_learns=True):
+    """A ResNet stage's output and gradients, as one kernel made of `steps` and as its own blocks."""
+    for name, buffer in blocks.named_buffers():
+        buffer.uniform_(*(0.5, 1.5) if name.endswith("scale") else (-0.3, 0.3))
+    leaves = [tensor for tensor in (x.requires_grad_(input_learns), *blocks.parameters()) if tensor.requires_grad]
+    for kernel in (partial(stage_fused.stage, steps), None):
+        blocks.kernels = Kernels(stage=kernel)
+        output = blocks(x)
+        yield [output, *torch.autograd.grad(output, leaves, output.detach().cos())]
 
 
 def write_coco(folder, coco, name="annotations.json", pictures=None):

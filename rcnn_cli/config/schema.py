@@ -155,7 +155,11 @@ class Solver(Section, frozen=True):
 
 
 class DataLoader(Section, frozen=True):
-    NUM_THREADS: Annotated[Natural, about("Processes that decode images, at most one fewer than the cores.")] = 4
+    NUM_THREADS: Annotated[
+        int,
+        Meta(ge=-1),
+        about("Processes that decode images, at most one fewer than the cores. -1 is 16 for a GPU and 4 for a CPU."),
+    ] = -1
     BLOBS_QUEUE_CAPACITY: int = 8
     MINIBATCH_QUEUE_SIZE: int = 64
 

@@ -115,6 +115,10 @@ def end_with_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def worker_count(config: Config, processes: int = 1) -> int:
+def worker_count(config: Config, device: torch.device, processes: int = 1) -> int:
+    """A GPU takes as many images as the cores can decode. A model on the CPU needs those cores itself."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(0, min(config.DATA_LOADER.NUM_THREADS, cores // processes - 1))
+    most = config.DATA_LOADER.NUM_THREADS
+    if most < 0:
+        most = 4 if device.type == "cpu" else 16
+    return max(0, min(most, cores // processes - 1))

@@ -10,7 +10,7 @@ import torch
 
 from rcnn_cli.config.building import updated
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.batches import Feeder
+from rcnn_cli.data.batches import Batch
 from rcnn_cli.data.box_checks import for_training
 from rcnn_cli.data.dataset import TEXT, Dataset
 from rcnn_cli.data.examples import inference_example, training_example
@@ -69,7 +69,8 @@ def _detect_share(
     config, found = inference.config, {}
     everyones = list(inference_order(dataset.images.sizes, config, inference.runtime.pixels_at_once))
     plans = everyones[team.rank :: team.size]
-    batches = load_batches(dataset, plans, inference_example, config, worker_count(config, team.on_this_machine))
+    workers = min(len(plans), worker_count(config, inference.runtime.device, team.on_this_machine))
+    batches = load_batches(dataset, plans, inference_example, config, workers)
     total = sum(len(plan.slots) for plan in plans)
     with closing(batches), Progress("evaluating", total, "image") as progress:
         for plan, some in zip(plans, inference(batches)):
@@ -108,11 +109,16 @@ def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime) -> floa
     if not len(dataset.images):
         return None
     order = TrainingOrder(dataset.images.sizes, config)
-    feed = Feeder(config, runtime.device, runtime.dtype)
+    feed = runtime.feeder(config)
     plans = map(order, range(-(-min(len(dataset.images), _LOSS_IMAGES) // config.batch_size)))
     batches = map(feed, load_batches(dataset, plans, training_example, config, 0))
+
+    def total(batch: Batch) -> tuple[torch.Tensor]:
+        return (torch.stack(list(model.losses(batch).values())).sum(),)
+
     try:
-        losses = [torch.stack(list(model.losses(batch).values())).sum() for batch in batches]
+        with runtime.active():
+            losses = [loss for (loss,) in map(runtime.replayed(total), batches)]
     except RuntimeError as error:
         out_of_memory_or_raise(error)
         return None

@@ -1,8 +1,9 @@
 """Running a detector on many images, with the host's work done while the device takes the next batch."""
 
-import threading
+import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,9 @@ from hotcoco import mask as rle_ops
 from torch import Tensor
 
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.batches import Batch, Feeder, Packed
+from rcnn_cli.data.batches import Batch, Packed
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.engine.graphs import Graphs
+from rcnn_cli.engine.graphs import with_room
 from rcnn_cli.engine.later import Later
 from rcnn_cli.engine.memory import needing_memory, out_of_memory_or_raise
 from rcnn_cli.engine.runtime import Runtime
@@ -22,6 +23,8 @@ from rcnn_cli.model.detector import Detector
 from rcnn_cli.ops.masks import paste_mask
 
 THRESHOLD = "score_threshold"  # the name of that buffer, in whichever head has one
+# Each new shape costs a search for cuDNN's plans and a capture, which batching wins back over about so many images.
+_WORTH_A_GRAPH = 64
 _TOO_LARGE = "One image does not fit in memory. Lower TEST.SCALE and TEST.MAX_SIZE, or TEST.RPN_POST_NMS_TOP_N."
 
 
@@ -58,23 +61,22 @@ class Inference:
     def __init__(self, model: Detector, runtime: Runtime, lowest_score: float = 1.0) -> None:
         """The model's own threshold is brought down to `lowest_score`."""
         self.config, self.runtime = model.config, runtime
-        with needing_memory("The model does not fit in memory."):
-            self.model = model.settled(runtime.dtype).to(runtime.device).use(runtime.kernels)
-        for name, buffer in self.model.named_buffers():
-            if name.endswith(THRESHOLD):
-                buffer.clamp_(max=lowest_score)
-        # The current GPU is a setting of each thread, and a server may call from any. -1 changes nothing.
-        self.gpu = runtime.device.index if runtime.device.type == "cuda" else -1
-        self.feed = Feeder(self.config, runtime.device, runtime.dtype)
-        with torch.cuda.device(self.gpu):
-            self.graphs = Graphs(self.model.detect) if "graphs" in runtime.levers else None
-        self.turn = threading.Lock() if self.graphs else nullcontext()  # all callers of a graph share its inputs
+        with runtime.active(), needing_memory("The model does not fit in memory."):
+            self.model = with_room(lambda: model.settled(runtime.dtype).to(runtime.device), runtime.device)
+            self.model.use(runtime.kernels)
+            for name, buffer in self.model.named_buffers():
+                if name.endswith(THRESHOLD):
+                    buffer.clamp_(max=lowest_score)
+            self.feed = runtime.feeder(self.config)
+            self.detect = runtime.replayed(self.model.detect)
+        self.images_seen: Counter[torch.Size] = Counter()  # by the shape of their batch
+        self.most_pixels = sys.maxsize  # that memory holds at once, as far as is known
 
     def __call__(self, batches: Iterable[Packed]) -> Iterator[list[Found]]:
         waiting = None
         for packed in batches:
-            with self.turn, torch.no_grad(), torch.cuda.device(self.gpu), needing_memory(_TOO_LARGE):
-                queued = Later(*self._detect(self.feed(packed)))
+            with self.runtime.active(), torch.no_grad(), needing_memory(_TOO_LARGE):
+                queued = Later(*self._detect(with_room(partial(self.feed, packed), self.runtime.device)))
             if waiting is not None:
                 yield by_image(Detections(*waiting.read()))
             waiting = queued
@@ -82,18 +84,23 @@ class Inference:
             yield by_image(Detections(*waiting.read()))
 
     def _detect(self, batch: Batch) -> tuple[Tensor, ...]:
-        """If memory runs out, it gives up its graphs and takes the batch in halves."""
-        count = len(batch.pixels)
-        try:
-            return (self.graphs or self.model.detect)(batch)
-        except (RuntimeError, MemoryError) as error:
-            out_of_memory_or_raise(error)
-            if count == 1 and self.graphs is None:
-                raise
-        self.graphs = None
-        half = -(-count // 2)
-        halves = [self._detect(batch.rows(start, start + half)) for start in range(0, count, half)]
-        return tuple(torch.cat(parts) for parts in zip(*halves))
+        """Images go one at a time until batches of this shape prove common, and fewer at a time if memory is short."""
+        shape, count, area = batch.pixels.shape, len(batch.pixels), batch.pixels[0, 0].numel()
+        is_rare = "graphs" in self.runtime.levers and self.images_seen[shape] < _WORTH_A_GRAPH
+        self.images_seen[shape] += count
+        while True:
+            step = 1 if is_rare else max(1, min(count, self.most_pixels // area))
+            try:
+                return with_room(partial(self._in_parts, batch, step), self.runtime.device)
+            except (RuntimeError, MemoryError) as error:
+                out_of_memory_or_raise(error)
+                if step == 1:
+                    raise
+            self.most_pixels = -(-step // 2) * area
+
+    def _in_parts(self, batch: Batch, step: int) -> tuple[Tensor, ...]:
+        parts = [self.detect(batch.rows(start, start + step)) for start in range(0, len(batch.pixels), step)]
+        return parts[0] if len(parts) == 1 else tuple(torch.cat(field) for field in zip(*parts))
 
 
 def by_image(detections: Detections) -> list[Found]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from rcnn_cli.messages import RunError
+from rcnn_cli.messages import RunError, first_line
 
 _NO_MEMORY = "can't allocate memory|out of memory|STATUS_ALLOC_FAILED"
 _NO_ENGINE = "unable to find an engine"  # cuDNN says this both when it has no room and when it has no algorithm
@@ -18,7 +18,7 @@ class OutOfMemory(RunError):
 
 def out_of_memory_or_raise(error: RuntimeError | MemoryError) -> str:
     """What to pass on of an `error` that says memory ran out. Any other is raised again."""
-    said = str(error).strip().partition("\n")[0]
+    said = first_line(error)
     if _NO_ENGINE in said:
         return f"cuDNN said: {said}. If memory is not short, try --plain."
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or re.search(_NO_MEMORY, str(error)):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from rcnn_cli.data.batches import pack
@@ -16,7 +17,7 @@ from rcnn_cli.data.examples import Slot, example_of
 from rcnn_cli.data.pictures import as_picture
 from rcnn_cli.data.resize import padded
 from rcnn_cli.engine.inference import THRESHOLD, Found, Inference
-from rcnn_cli.engine.runtime import Runtime, choose_device
+from rcnn_cli.engine.runtime import Runtime
 from rcnn_cli.files.writing import write_bytes
 from rcnn_cli.messages import InputError, RunError, log
 from rcnn_cli.model.detector import Detector
@@ -74,7 +75,7 @@ def _check(graph: Any, model: Detector) -> tuple[float, float]:
     import onnx
     import onnxruntime
 
-    inference = Inference(model, Runtime(choose_device("cpu")), lowest_score=0)
+    inference = Inference(model, Runtime(torch.device("cpu")), lowest_score=0)
     config = model.config
     for constant in graph.graph.initializer:
         if constant.name.endswith(THRESHOLD):

@@ -163,8 +163,8 @@ def _nms(boxes: Any, valid: Any, limit: float) -> Any:
 
 def _roi_align(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, samples: int) -> Tensor:
     """An embedding bag exports as a loop over its bags, so this uses ONNX's own operator, a level at a time."""
-    pooled = windows.new_zeros(windows.shape[1], pyramid.table.shape[1], bins, bins)
-    for level, features in enumerate(pyramid.maps()):
+    pooled = windows.new_zeros(windows.shape[1], pyramid.maps[0].shape[1], bins, bins)
+    for level, features in enumerate(pyramid.maps):
         due = (levels[0] == level).nonzero()[:, 0]
         rois = nn.functional.pad(windows[0, due] + 0.5, (1, 0))
         pooled = pooled.index_put((due,), roi_align(features, rois, bins, sampling_ratio=samples, aligned=True))

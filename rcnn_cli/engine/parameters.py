@@ -49,6 +49,11 @@ class FlatParameters:
     def add_gradient(self, loss: Tensor, totals: Sequence[Tensor]) -> None:
         gradients = torch.autograd.grad(loss, list(self.named.values()), materialize_grads=True)
         # One pair whose strides differ would cost all the others their one shared kernel.
-        for is_alike in (True, False):
-            if pairs := [pair for pair in zip(totals, gradients) if (pair[0].stride() == pair[1].stride()) == is_alike]:
-                torch._foreach_add_([total for total, _ in pairs], [gradient for _, gradient in pairs])
+        torch._foreach_add_(list(totals), list(map(_laid_out_as, gradients, totals)))
+
+
+def _laid_out_as(tensor: Tensor, like: Tensor) -> Tensor:
+    """With the very strides of `like`. Along an axis of length 1 they mean nothing, and can be changed for free."""
+    if all(length == 1 or ours == theirs for length, ours, theirs in zip(like.shape, tensor.stride(), like.stride())):
+        return tensor.as_strided(like.shape, like.stride())
+    return torch.empty_like(like).copy_(tensor)

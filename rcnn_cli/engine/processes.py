@@ -19,9 +19,10 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from rcnn_cli.data.loader import end_with_parent
+from rcnn_cli.engine.devices import choose_device
 from rcnn_cli.engine.jobs import Job
 from rcnn_cli.engine.run_folder import Record
-from rcnn_cli.engine.runtime import Hardware, choose_device, start_for_training
+from rcnn_cli.engine.runtime import Hardware, start_for_training
 from rcnn_cli.engine.signals import StopRequest
 from rcnn_cli.engine.team import LostContact, Team
 from rcnn_cli.engine.training import Training

@@ -1,14 +1,17 @@
 """Where and how the model runs: the device, the precision, and which faster paths are laid over the plain one."""
 
-import platform
-import re
-import warnings
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 
-from rcnn_cli.engine.levers import keep_freed_memory, kernels_with, set_up_gpu
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.batches import Feeder
+from rcnn_cli.engine.devices import choose_device
+from rcnn_cli.engine.graphs import Function, Graphs
+from rcnn_cli.engine.levers import cpu_levers, gpu_levers, kernels_with
 from rcnn_cli.engine.self_test import passed_levers
+from rcnn_cli.engine.settings import on_gpu, tune_process
 from rcnn_cli.messages import InputError, counted, log
 from rcnn_cli.ops.kernels import Kernels
 
@@ -21,6 +24,7 @@ class Hardware(NamedTuple):
     device: str = "auto"
     precision: str = "auto"
     plain: bool = False
+    owns_process: bool = True  # a command does, and a call from someone's program does not
 
 
 class Runtime(NamedTuple):
@@ -36,6 +40,17 @@ class Runtime(NamedTuple):
     def kernels(self) -> Kernels:
         return kernels_with(self.levers)
 
+    def active(self) -> AbstractContextManager[None]:
+        """All work on the device is done within this."""
+        return on_gpu(self.device) if self.device.type == "cuda" else nullcontext()
+
+    def feeder(self, config: Config) -> Feeder:
+        return Feeder(config, self.device, self.dtype, in_triton="triton" in self.levers)
+
+    def replayed(self, function: Function) -> Function:
+        """`function`, through CUDA graphs if they are on."""
+        return Graphs(function, self.device) if "graphs" in self.levers else function
+
     @property
     def pixels_at_once(self) -> int:
         """How large an inference batch is. A CPU gains nothing from a second image."""
@@ -44,8 +59,8 @@ class Runtime(NamedTuple):
         return int(torch.cuda.get_device_properties(self.device).total_memory) // 1500
 
     def __str__(self) -> str:
-        on_gpu = self.device.type == "cuda"
-        name = torch.cuda.get_device_name(self.device) if on_gpu else counted(torch.get_num_threads(), "thread")
+        is_cuda = self.device.type == "cuda"
+        name = torch.cuda.get_device_name(self.device) if is_cuda else counted(torch.get_num_threads(), "thread")
         path = f"fast path: {', '.join(self.levers)}" if self.levers else "plain path"
         return f"{self.device} ({name}), {self.precision}, {path}"
 
@@ -73,37 +88,10 @@ def _started(hardware: Hardware) -> Runtime:
     precision = _usual_precision(device) if hardware.precision == "auto" else hardware.precision
     if precision not in DTYPES:
         raise InputError(f"The precision must be auto, fp32, bf16 or fp16, not {precision}.")
-    if device.type == "cuda":
-        set_up_gpu(device)
-    levers = () if hardware.plain else _levers(device, precision)
+    levers = () if hardware.plain else _levers(device, DTYPES[precision])
+    if hardware.owns_process:
+        tune_process(device)
     return Runtime(device, precision, levers)
-
-
-def choose_device(name: str) -> torch.device:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,2})?", name):
-        raise InputError(f"The device must be auto, cpu, cuda, cuda:N or mps, not {name}.")
-    if name == "auto":
-        name = "cuda" if _gpu_count() else "mps" if torch.backends.mps.is_available() else "cpu"
-        if fault := _fault(name):
-            log.warning(f"The GPU cannot be used, so this runs on the CPU: {fault}")
-            name = "cpu"
-    elif fault := _fault(name):
-        raise InputError(f"The device {name} cannot be used: {fault}\nGive --device cpu, or leave it to choose.")
-    return torch.device("cuda:0" if name == "cuda" else name)
-
-
-def _gpu_count() -> int:
-    with warnings.catch_warnings(action="ignore"):
-        return torch.cuda.device_count()
-
-
-def _fault(name: str) -> str | None:
-    """A card can be visible and yet too old for this build's kernels, so try a real operation."""
-    try:
-        (torch.ones(2, device=name) * 2).sum().item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        return str(error).strip().partition("\n")[0]
-    return None
 
 
 def _usual_precision(device: torch.device) -> str:
@@ -113,12 +101,7 @@ def _usual_precision(device: torch.device) -> str:
     return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
 
 
-def _levers(device: torch.device, precision: str) -> tuple[str, ...]:
+def _levers(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     if device.type == "cuda":
-        has_triton = torch.cuda.get_device_capability(device) >= (8, 0)
-        return passed_levers(device, DTYPES[precision], ("cudnn", "triton", "graphs") if has_triton else ("cudnn",))
-    if device.type != "cpu":
-        return ()
-    keep_freed_memory()
-    has_onednn = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-    return ("rows", "onednn", "winograd") if precision == "fp32" and has_onednn else ("rows",)
+        return passed_levers(device, dtype, gpu_levers(device, dtype))
+    return cpu_levers(dtype) if device.type == "cpu" else ()

@@ -5,17 +5,18 @@ import time
 from collections import deque
 from collections.abc import Generator
 from contextlib import closing
+from functools import partial
 from itertools import islice, repeat
 
-from rcnn_cli.data.batches import Batch, Feeder
+from rcnn_cli.data.batches import Batch
 from rcnn_cli.data.examples import training_example
 from rcnn_cli.data.loader import load_batches, worker_count
 from rcnn_cli.data.order import TrainingOrder
 from rcnn_cli.engine.advice import divergence, warn_of_rate
 from rcnn_cli.engine.evaluation import evaluate, validation_loss
+from rcnn_cli.engine.graphs import with_room
 from rcnn_cli.engine.jobs import Job
 from rcnn_cli.engine.later import Later
-from rcnn_cli.engine.memory import OutOfMemory
 from rcnn_cli.engine.recorder import Recorder
 from rcnn_cli.engine.run_folder import Record, Snapshot, iterations_done
 from rcnn_cli.engine.runtime import Runtime
@@ -24,7 +25,6 @@ from rcnn_cli.engine.signals import StopRequest
 from rcnn_cli.engine.step import Step, Wishes
 from rcnn_cli.engine.team import Team
 from rcnn_cli.messages import RunError
-from rcnn_cli.metrics.scoring import Scores
 from rcnn_cli.model.building import build_detector
 
 _MOST_OVERFLOWS = 30  # in a row; by then the loss scale is a billionth of what it was
@@ -61,7 +61,6 @@ class Training:
                 self._evaluate()
             if not self._is_over():
                 self._iterate()
-        self.step.graphs = None  # the last evaluation may need their memory
         return self.recorder.finish(self.step.model, self.line, self.scoring) if self.team.leads else None
 
     def _iterate(self) -> None:
@@ -95,8 +94,8 @@ class Training:
         if start == stop:
             yield from repeat(None)
         plans = (self.order(iteration).rows(start, stop) for iteration in range(self.done, config.SOLVER.MAX_ITER))
-        feed = Feeder(config, self.runtime.device, self.runtime.dtype)
-        workers = worker_count(config, self.team.on_this_machine)
+        feed = self.runtime.feeder(config)
+        workers = worker_count(config, self.runtime.device, self.team.on_this_machine)
         with closing(load_batches(self.job.data.train, plans, training_example, config, workers)) as packed:
             # Should loading fail, these are enough to go on with until everyone has heard, and saved.
             ahead = deque(islice(packed, self.lag + 1))
@@ -105,7 +104,9 @@ class Training:
                     ahead.extend(islice(packed, 1))
                 except RunError as error:
                     self.failure = error
-                yield feed(ahead.popleft())
+                with self.runtime.active():
+                    batch = with_room(partial(feed, ahead.popleft()), self.runtime.device)
+                yield batch
 
     def _read(self, keep: int) -> Wishes:
         """Log all but the last `keep` steps. Gives the wishes that any of them carried."""
@@ -141,18 +142,10 @@ class Training:
 
     def _evaluate(self) -> None:
         model, val = self.step.model, self.job.data.val
-        scores = self._scores()
+        scores = evaluate(model, val, self.scoring, self.team, should_stop=self.stop)
         if self.team.leads:
             self.recorder.add_scores(self.line | {"val_loss": validation_loss(model, val, self.runtime)}, scores, model)
         self.clock = time.perf_counter()
-
-    def _scores(self) -> Scores:
-        while True:
-            try:
-                return evaluate(self.step.model, self.job.data.val, self.scoring, self.team, should_stop=self.stop)
-            except OutOfMemory:
-                if not self.step.drop_graphs():
-                    raise
 
     def _is_over(self) -> bool:
         return self.done >= self.config.SOLVER.MAX_ITER or self.team.from_leader(self.recorder.is_out_of_patience())

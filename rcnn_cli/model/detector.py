@@ -31,8 +31,8 @@ class Detector(Part, ABC):
         return maps
 
     def pyramid(self, batch: Batch) -> Pyramid:
-        """The same maps as one table, for stages that read them at places of their own choosing."""
-        return Pyramid.of(self.features(batch))
+        """The same maps, for stages that read them at places of their own choosing."""
+        return Pyramid(self.features(batch))
 
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from rcnn_cli.config.parts import pyramid_levels
 from rcnn_cli.config.schema import Config
 from rcnn_cli.model.layers import Conv, xavier
 from rcnn_cli.model.resnet import stage_channels
+from rcnn_cli.ops.conv import add_doubled
 
 
 class Fpn(nn.Module):
@@ -21,7 +22,7 @@ class Fpn(nn.Module):
         self.extra = nn.ModuleDict()
         for level in range(self.levels[0], 6):
             init = nn.init.zeros_ if fpn.ZERO_INIT_LATERAL and level < 5 else xavier
-            self.lateral[f"p{level}"] = Conv(stage_channels(config, level), fpn.DIM, 1, norm, init=init)
+            self.lateral[f"p{level}"] = Lateral(stage_channels(config, level), fpn.DIM, 1, norm, init=init)
             if level in self.levels:
                 self.output[f"p{level}"] = Conv(fpn.DIM, fpn.DIM, 3, norm)
         for level in range(6, self.levels[-1] + 1) if fpn.EXTRA_CONV_LEVELS else ():
@@ -32,7 +33,7 @@ class Fpn(nn.Module):
         """The levels that the model reads, the finest first."""
         merged = {5: self.lateral["p5"](stages[5])}
         for level in range(4, self.levels[0] - 1, -1):
-            merged[level] = _add_doubled(self.lateral[f"p{level}"](stages[level]), merged[level + 1])
+            merged[level] = self.lateral[f"p{level}"](stages[level], merged[level + 1])
         maps = [self.output[f"p{level}"](merged[level]) for level in self.levels if level <= 5]
         if "p6" in self.extra:  # RetinaNet's footnote 2
             maps.append(self.extra["p6"](maps[-1] if self.p6_from_pyramid else stages[5]))
@@ -43,12 +44,15 @@ class Fpn(nn.Module):
         return maps
 
 
-def _add_doubled(fine: Tensor, coarse: Tensor) -> Tensor:
-    """Add each cell of `coarse` to the 2x2 under it. Broadcasting does it without an enlarged copy."""
-    images, channels, height, width = coarse.shape
-    blocks = fine.permute(0, 2, 3, 1).reshape(images, height, 2, width, 2, channels)
-    summed = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]
-    return summed.reshape(images, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+class Lateral(Conv):
+    """A 1x1 convolution of a stage, to which the level above is added at twice its size (FPN's figure 3)."""
+
+    def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        if skip is None:
+            return super().forward(x)
+        if self.bias is None:  # GroupNorm comes between the two
+            return add_doubled(super().forward(x), skip)
+        return self.kernels.lateral(x, self.weight.to(x.dtype), self.bias.to(x.dtype), skip)
 
 
 class LastStage(nn.Module):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rcnn_cli.config.network import GroupNorm
 from rcnn_cli.messages import InputError
-from rcnn_cli.ops.conv import Geometry, finish
+from rcnn_cli.ops.conv import Geometry, Layer, finish, fold
 from rcnn_cli.ops.kernels import Kernels
 
 Init = Callable[[Tensor], object]
@@ -77,11 +77,16 @@ class Conv(Part):
         else:
             self.register_buffer("bias", torch.zeros(outputs) if norm == "frozen" else None)
 
-    def folded_weight(self) -> Tensor:
-        return self.weight if self.scale is None else self.weight * self.scale[:, None, None, None]
+    def folded_weight(self, dtype: torch.dtype) -> Tensor:
+        return self.weight.to(dtype) if self.scale is None else fold(self.weight, self.scale, dtype)
+
+    def folded(self, dtype: torch.dtype) -> Layer:
+        """For a kernel that does the work of several layers. A layer with GroupNorm has no such form."""
+        assert self.bias is not None
+        return Layer(self.folded_weight(dtype), self.bias, self.geometry)
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
-        weight = self.folded_weight().to(x.dtype)
+        weight = self.folded_weight(x.dtype)
         bias = None if self.bias is None else self.bias.to(x.dtype)
         if (norm := self.norm) is None:
             return self.kernels.conv(x, weight, bias, self.geometry, skip, self.relu)
@@ -91,7 +96,7 @@ class Conv(Part):
 
     def settle(self, dtype: torch.dtype) -> None:
         """Fold and convert once and for all, for a model that will learn no more."""
-        self.weight = nn.Parameter(self.folded_weight().to(dtype), requires_grad=False)
+        self.weight = nn.Parameter(self.folded_weight(dtype), requires_grad=False)
         self.scale = None
 
 

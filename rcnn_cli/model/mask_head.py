@@ -56,7 +56,9 @@ class MaskHead(Part):
         picks = (labels[:, None] == torch.arange(self.logits.weight.shape[0], device=labels.device)).float()
         weight, bias = (picks @ part.view(part.shape[0], -1).float() for part in self.logits.parameters())
         cells = cells.reshape(x.shape[0], -1, weight.shape[1])
-        logits = (cells @ weight[:, :, None].to(x.dtype))[..., 0].float() + bias
+        # With one column, the gradient is an outer product, for which PyTorch would call on Triton and a C compiler.
+        columns = F.pad(weight[:, :, None], (0, 7 if cells.is_cuda else 0)).to(x.dtype)
+        logits = (cells @ columns)[..., 0].float() + bias
         side = x.shape[1]
         return logits.view(-1, side, side, 2, 2).transpose(2, 3).reshape(-1, 2 * side, 2 * side)
 

@@ -48,7 +48,7 @@ class FasterRcnn(Detector):
         pyramid = self.pyramid(batch)
         losses = self.rpn.losses(pyramid, batch)
         proposals = self.rpn.propose(pyramid, batch, config.TRAIN)  # no gradient flows back through them
-        sampled = roi_targets(proposals, batch, config, match)
+        sampled = roi_targets(proposals, batch, config, match, self.kernels.random_keys)
         losses |= self.box_head.losses(pyramid, sampled)
         if self.mask_head is not None:
             losses |= self.mask_head.losses(pyramid, mask_targets(sampled, batch, config, match))

@@ -1,11 +1,12 @@
 """ResNet (He et al. 2016) and ResNeXt (Xie et al. 2017). Stage `res{n}` has a stride of `2 ** n`."""
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
 from rcnn_cli.config.parts import body_of
 from rcnn_cli.config.schema import Config
-from rcnn_cli.model.layers import Conv, Norm
+from rcnn_cli.model.layers import Conv, Norm, Part
+from rcnn_cli.ops.conv import FoldedBlock
 
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 
@@ -26,6 +27,21 @@ class Block(nn.Module):
         y: Tensor = last(x, skip)
         return y
 
+    def folded(self, dtype: torch.dtype) -> FoldedBlock:
+        convs = [conv.folded(dtype) for conv in self.convs if isinstance(conv, Conv)]
+        return FoldedBlock(convs, None if self.shortcut is None else self.shortcut.folded(dtype))
+
+
+class Stage(Part, nn.Sequential):
+    """Blocks, one after another. A GPU has one kernel for them all, if their norms are frozen."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kernels.stage is not None and not any(isinstance(layer, nn.GroupNorm) for layer in self.modules()):
+            return self.kernels.stage(x, [block.folded(x.dtype) for block in self if isinstance(block, Block)])
+        for block in self:
+            x = block(x)
+        return x
+
 
 def stage_channels(config: Config, number: int) -> int:
     """What `res{number}` puts out; the stem is number 1."""
@@ -34,12 +50,12 @@ def stage_channels(config: Config, number: int) -> int:
     return 64 if number == 1 else 64 << number
 
 
-def stage(config: Config, number: int, stride: int, dilation: int = 1) -> nn.Sequential:
+def stage(config: Config, number: int, stride: int, dilation: int = 1) -> Stage:
     blocks = []
     for index in range(BLOCKS[body_of(config).depth][number - 2]):
         inputs = stage_channels(config, number if index else number - 1)
         blocks.append(_block(config, number, inputs, 1 if index else stride, dilation))
-    return nn.Sequential(*blocks)
+    return Stage(*blocks)
 
 
 def _block(config: Config, number: int, inputs: int, stride: int, dilation: int) -> Block:
@@ -68,7 +84,7 @@ def _norm(config: Config, function_name: str) -> Norm:
     return config.GROUP_NORM if "_gn_" in function_name else "frozen"
 
 
-class ResNet(nn.Module):
+class ResNet(Part):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.stem = Conv(3, stage_channels(config, 1), 7, _norm(config, config.RESNETS.STEM_FUNC), relu=True, stride=2)
@@ -81,7 +97,7 @@ class ResNet(nn.Module):
 
     def forward(self, pixels: Tensor) -> dict[int, Tensor]:
         """Each stage's output, by its number."""
-        x = F.max_pool2d(self.stem(pixels), 3, stride=2, padding=1)
+        x = self.kernels.max_pool(self.stem(pixels))
         outputs = {}
         for number in self.numbers:
             x = outputs[number] = self.get_submodule(f"res{number}")(x)

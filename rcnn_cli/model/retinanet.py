@@ -15,7 +15,7 @@ from rcnn_cli.model.rpn import best_of_each_level
 from rcnn_cli.model.targets import retina_targets
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.anchors import AnchorGrid
-from rcnn_cli.ops.losses import box_loss, focal_loss, group_mean
+from rcnn_cli.ops.losses import box_loss, group_mean
 from rcnn_cli.ops.nms import suppression_limit
 
 
@@ -53,7 +53,9 @@ class RetinaNet(Detector):
         targets = retina_targets(self.grid(*batch.pixels.shape[2:]), batch, config, self.kernels.match)
         logits, deltas = self(batch)
         deltas = box_ops.take(deltas, (targets.labels - 1).clamp(0, self.box_count - 1)[..., None])[:, :, 0].float()
-        classes = focal_loss(logits, targets.labels, targets.counted, options.LOSS_ALPHA, options.LOSS_GAMMA)
+        classes = self.kernels.focal_loss(
+            logits, targets.labels, targets.counted, options.LOSS_ALPHA, options.LOSS_GAMMA
+        )
         boxes = box_loss(deltas, targets.deltas, targets.labels > 0, options.BBOX_REG_BETA)
         group = config.TRAIN.IMS_PER_BATCH if config.conventions.retina.divisor == "group" else 1
         return {

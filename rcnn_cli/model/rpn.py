@@ -29,21 +29,33 @@ class Rpn(Part):
 
     def forward(self, pyramid: Pyramid) -> Tensor:
         """The prediction for every anchor, [B, A, 5]."""
-        weight, bias = self._predictor(pyramid.table.dtype)
-        maps = pyramid.maps()[: len(self.grid.levels)]
-        return by_anchor([F.conv2d(self.conv(level), weight[:, :, None, None], bias) for level in maps], 5).float()
+        maps = pyramid.maps[: len(self.grid.levels)]
+        weight, bias = self._predictor(maps[0].dtype)
+        used = bias.shape[0]
+        weight = F.pad(weight, (0, 0, 0, -used % 8))[:, :, None, None]  # tensor cores take channels by the eight
+        outputs = by_anchor([F.conv2d(self.conv(level), weight)[:, :used] for level in maps], used)
+        return (outputs + bias.float()).flatten(1).unflatten(1, (-1, 5))
 
     def at(self, pyramid: Pyramid, place: Place) -> Tensor:
         """The same for a few anchors [B, N], from the 3x3 patches under them.
 
         Only sampled anchors have a gradient, so this spares a backward pass over whole maps that are nearly all zeros.
         """
-        patches = pyramid.patches(place.level, place.y, place.x).flatten(2)
+        patches = self._patches(pyramid, place).flatten(2)
         assert self.conv.bias is not None
         kernel = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
         hidden = self.kernels.linear(patches, kernel.to(patches.dtype), self.conv.bias.to(patches.dtype)).relu()
         every_slot = F.linear(hidden.float(), *self._predictor(torch.float32)).unflatten(2, (-1, 5))
         return box_ops.take(every_slot, place.slot[..., None])[:, :, 0]
+
+    def _patches(self, pyramid: Pyramid, place: Place) -> Tensor:
+        """What a padded 3x3 convolution sees at each place, [B, N, 3, 3, C]. It is RoIAlign with one cell in a bin."""
+        centres = torch.stack([place.x, place.y], 2)
+        patches = self.kernels.roi_align(pyramid, torch.cat([centres - 1.5, centres + 1.5], 2), place.level, 3, 1)
+        # RoIAlign repeats a map's edge, where a convolution pads with zeros.
+        near = centres[..., None] + torch.arange(-1, 2, device=centres.device)  # [B, N, xy, 3]
+        on_map = (near >= 0) & (near < pyramid.sizes(place.level)[..., None])
+        return patches * (on_map[:, :, 1, :, None] & on_map[:, :, 0, None, :])[..., None]
 
     def _predictor(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Both 1x1 convolutions as one matrix and bias, so that the hidden map is read once."""
@@ -59,7 +71,7 @@ class Rpn(Part):
         """Faster R-CNN's equation 1."""
         config, conventions = self.config, self.config.conventions
         anchors = self.grid(*batch.pixels.shape[2:])
-        targets = rpn_targets(anchors, batch, config, self.kernels.match)
+        targets = rpn_targets(anchors, batch, config, self.kernels.match, self.kernels.random_keys)
         if targets.indices.shape[1] <= max(1024, len(anchors.ids) // anchors.slots):
             predicted = self.at(pyramid, anchors.locate(targets.indices))
         else:  # the patches would outweigh the maps
@@ -113,10 +125,11 @@ def best_of_each_level(scores: Tensor, counts: list[int], limit: int) -> tuple[T
     """Indices into `scores` [B, N], the levels end to end, as [B, levels, limit]; and which are not padding."""
     limit = min(limit, counts[0]) if limit > 0 else counts[0]
     indices, real, start = [], [], 0
+    places = torch.arange(limit, device=scores.device)
     for count in counts:
         best = scores[:, start : start + count].topk(min(limit, count), dim=1).indices
         indices.append(F.pad(best + start, (0, limit - best.shape[1])))
-        real.append(torch.arange(limit, device=scores.device) < count)
+        real.append(places < count)
         start += count
     return torch.stack(indices, 1), torch.stack(real).expand(scores.shape[0], -1, -1)
 

@@ -12,7 +12,7 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.batches import Batch
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.anchors import Anchors
-from rcnn_cli.ops.kernels import Match
+from rcnn_cli.ops.kernels import Match, RandomKeys
 from rcnn_cli.ops.masks import crop_masks
 from rcnn_cli.ops.matching import Matches
 from rcnn_cli.ops.sampling import random_keys, sample, uniform
@@ -80,12 +80,14 @@ class RpnTargets(NamedTuple):
     deltas: Tensor
 
 
-def rpn_targets(anchors: Anchors, batch: Batch, config: Config, match: Match) -> RpnTargets:
+def rpn_targets(
+    anchors: Anchors, batch: Batch, config: Config, match: Match, keys_of: RandomKeys = random_keys
+) -> RpnTargets:
     """Faster R-CNN section 3.1.3: a small sample, or the negatives would drown the positives."""
     gt_boxes = resized_gt_boxes(batch, config)
     count = config.TRAIN.RPN_BATCH_SIZE_PER_IM
     labels = label_anchors(anchors.boxes, gt_boxes, batch.gt_valid, batch.sizes, config, match)
-    keys = random_keys(anchors.ids, batch.seeds)
+    keys = keys_of(anchors.ids, batch.seeds)
     drawn = sample(labels.positive, labels.negative, keys, count, int(config.TRAIN.RPN_FG_FRACTION * count))
     objects = box_ops.take(gt_boxes, labels.matches.gt_index.gather(1, drawn.indices))
     return RpnTargets(*drawn, box_ops.encode(anchors.boxes[drawn.indices], objects))
@@ -136,7 +138,9 @@ class RoiTargets(NamedTuple):
     deltas: Tensor  # not yet multiplied by MODEL.BBOX_REG_WEIGHTS
 
 
-def roi_targets(proposals: Proposals, batch: Batch, config: Config, match: Match) -> RoiTargets:
+def roi_targets(
+    proposals: Proposals, batch: Batch, config: Config, match: Match, keys_of: RandomKeys = random_keys
+) -> RoiTargets:
     """Fast R-CNN section 2.3: match the candidates to the objects, draw a sample, and encode its boxes.
 
     Crowd regions are not among the objects. In Detectron they are, and a proposal on one learns some other box.
@@ -145,7 +149,7 @@ def roi_targets(proposals: Proposals, batch: Batch, config: Config, match: Match
     candidates, real, ids = _candidates(proposals, batch, config)
     matches = match(candidates, real, batch.gt_boxes, batch.gt_valid)
     background = real & (matches.iou >= train.BG_THRESH_LO) & (matches.iou < train.BG_THRESH_HI)
-    keys = random_keys(ids, ~batch.seeds)  # other draws than the anchors'
+    keys = keys_of(ids, ~batch.seeds)  # other draws than the anchors'
     drawn = sample(matches.iou >= train.FG_THRESH, background, keys, train.BATCH_SIZE_PER_IM, most_foreground(config))
 
     rois = box_ops.take(candidates, drawn.indices)

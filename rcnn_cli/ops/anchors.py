@@ -5,6 +5,8 @@ one list, ordered by level, y, x and slot in the cell, which is also the order o
 """
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -89,15 +91,24 @@ class Place(NamedTuple):
     slot: Tensor
 
 
-class Anchors(NamedTuple):
+@dataclass(frozen=True)
+class Anchors:
     boxes: Tensor  # [A, 4]
-    ids: Tensor  # [A], a number for each place, the same on a canvas of any size
     maps: tuple[tuple[int, int], ...]  # rows and columns of each level
     slots: int
 
     @property
     def counts(self) -> list[int]:
         return [rows * columns * self.slots for rows, columns in self.maps]
+
+    @cached_property
+    def ids(self) -> Tensor:
+        """[A], a number for each place, the same on a canvas of any size."""
+        device, step = self.boxes.device, len(self.maps) * self.slots
+        y, x = (torch.arange(count, device=device) for count in self.maps[0])
+        cells = ((y[:, None] * _ROW + x) * step)[..., None]
+        within = torch.arange(step, device=device).view(-1, self.slots)
+        return torch.cat([(cells[:rows, :columns] + own).flatten() for (rows, columns), own in zip(self.maps, within)])
 
     def locate(self, indices: Tensor) -> Place:
         ids, levels = self.ids[indices], len(self.maps)
@@ -119,18 +130,15 @@ class AnchorGrid(nn.Module):
         self.register_buffer("cells", cells, persistent=False)
 
     def forward(self, height: int, width: int) -> Anchors:
-        levels, slots, _ = self.cells.shape
         device = self.cells.device
         maps = tuple((level.cells(height), level.cells(width)) for level in self.levels)
-        cell_ids = torch.arange(levels * slots, device=device).view(levels, slots)
-        boxes, ids = [], []
+        boxes = []
         for index, ((rows, columns), (step_x, step_y)) in enumerate(zip(maps, self.steps(height, width))):
             y = torch.arange(rows, device=device)[:, None]
             x = torch.arange(columns, device=device)
             shifts = torch.stack(torch.broadcast_tensors(x * step_x, y * step_y) * 2, -1)  # [rows, columns, 4]
             boxes.append((shifts[:, :, None] + self.cells[index]).view(-1, 4))
-            ids.append(((y * _ROW + x)[:, :, None] * (levels * slots) + cell_ids[index]).view(-1))
-        return Anchors(torch.cat(boxes), torch.cat(ids), maps, slots)
+        return Anchors(torch.cat(boxes), maps, self.slots)
 
     def steps(self, height: int, width: int) -> list[tuple[int, int]]:
         """How far apart each level's anchors lie, in x and in y."""

@@ -1,7 +1,9 @@
-"""A convolution with what follows it in a ResNet: a bias, a skip connection and a ReLU."""
+"""A convolution with what follows it in a ResNet or a pyramid: a bias, a skip connection and a ReLU."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,6 +17,22 @@ class Geometry(NamedTuple):
     groups: int
 
 
+POINTWISE = Geometry((1, 1), (0, 0), (1, 1), 1)  # a 1x1 convolution like this is a matrix product
+
+
+class Layer(NamedTuple):
+    """A convolution whose frozen norm is folded into its weight and bias."""
+
+    weight: Tensor
+    bias: Tensor
+    geometry: Geometry
+
+
+class FoldedBlock(NamedTuple):
+    convs: Sequence[Layer]
+    shortcut: Layer | None
+
+
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, skip: Tensor | None, relu: bool) -> Tensor:
     return finish(F.conv2d(x, weight, bias, *geometry), skip, relu)
 
@@ -24,3 +42,47 @@ def finish(y: Tensor, skip: Tensor | None, relu: bool) -> Tensor:
     if skip is not None:
         y += skip
     return y.relu_() if relu else y
+
+
+def conv_grads(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Sequence[Tensor]:
+    """The gradients of a convolution's input, weight and bias, each only if it is `wanted`."""
+    stride, padding, dilation, groups = geometry
+    grads: Sequence[Tensor] = torch.ops.aten.convolution_backward(
+        grad, x, weight, [len(weight)], stride, padding, dilation, False, (0, 0), groups, wanted
+    )
+    return grads
+
+
+def lateral(x: Tensor, weight: Tensor, bias: Tensor, coarse: Tensor) -> Tensor:
+    """A 1x1 convolution, plus the `coarse` map enlarged. That has a quarter of the cells, so it takes the bias."""
+    return add_doubled(F.conv2d(x, weight), coarse + bias[:, None, None])
+
+
+def add_doubled(fine: Tensor, coarse: Tensor) -> Tensor:
+    """Add each cell of `coarse` to the 2x2 under it. Broadcasting does it without an enlarged copy."""
+    images, channels, height, width = coarse.shape
+    blocks = fine.permute(0, 2, 3, 1).reshape(images, height, 2, width, 2, channels)
+    summed = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]
+    return summed.reshape(images, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+
+
+def max_pool(x: Tensor) -> Tensor:
+    """What follows a ResNet's first convolution."""
+    return F.max_pool2d(x, 3, stride=2, padding=1)
+
+
+class _Fold(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.scale = scale[:, None, None, None]
+        return torch.mul(weight, ctx.scale, out=torch.empty_like(weight, dtype=dtype))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return grads[0] * ctx.scale, None, None
+
+
+def fold(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each output channel's weights times its `scale`, as `dtype`. One kernel each way, where autograd has two."""
+    folded: Tensor = _Fold.apply(weight, scale, dtype)
+    return folded

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rcnn_cli.ops import conv as twin
-from rcnn_cli.ops.conv import Geometry
+from rcnn_cli.ops.conv import Geometry, conv_grads
+
+_STEM = Geometry((2, 2), (3, 3), (1, 1), 1)
 
 
 class _ConvRelu(torch.autograd.Function):
@@ -26,21 +28,32 @@ class _ConvRelu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, y = ctx.saved_tensors
-        stride, padding, dilation, groups = ctx.geometry
         grad = torch.ops.aten.threshold_backward(grads[0], y, 0)
-        of_inputs = torch.ops.aten.convolution_backward(
-            grad, x, weight, [len(weight)], stride, padding, dilation, False, (0, 0), groups, ctx.needs_input_grad[:3]
-        )
+        of_inputs = conv_grads(grad, x, weight, ctx.geometry, ctx.needs_input_grad[:3])
         return *of_inputs, None, grad if ctx.needs_input_grad[4] else None
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, skip: Tensor | None, relu: bool) -> Tensor:
     if not relu or bias is None or geometry.groups > 1:
         return twin.conv(x, weight, bias, geometry, skip, relu)
-    if missing := -x.shape[1] % 8:  # tensor cores take channels by the eight, and a picture has three
+    if geometry == _STEM and weight.shape[1:] == (3, 7, 7) and x.shape[2] % 2 == x.shape[3] % 2 == 0:
+        # Tensor cores want many channels, and a picture has three. Taking each 2x2 of pixels as one cell makes this
+        # 7x7 convolution of stride 2 a 4x4 one of stride 1. The padding is then written out, as it is uneven.
+        x, weight = _space_to_depth(x, before=2, after=1), _space_to_depth(F.pad(weight, (1, 0, 1, 0)), 0, 0)
+        geometry = geometry._replace(stride=(1, 1), padding=(0, 0))
+    elif missing := -x.shape[1] % 8:  # they take channels by the eight
         x, weight = (F.pad(part, (0, 0, 0, 0, 0, missing)) for part in (x, weight))
     # Converted here, once, and not again by the backward pass.
     x, weight = (part.contiguous(memory_format=torch.channels_last) for part in (x, weight))
     skip = None if skip is None else skip.contiguous(memory_format=torch.channels_last)
     y: Tensor = _ConvRelu.apply(x, weight, bias, geometry, skip)
     return y
+
+
+def _space_to_depth(x: Tensor, before: int, after: int) -> Tensor:
+    """[B, 3, H, W] as [B, 16, H / 2, W / 2], whose last four channels are zeros, with a rim of zeros as well."""
+    images, _, height, width = x.shape
+    blocks = x.permute(0, 2, 3, 1).reshape(images, height // 2, 2, width // 2, 6).transpose(2, 3)
+    cells = x.new_zeros(images, before + height // 2 + after, before + width // 2 + after, 16)
+    cells[:, before : before + height // 2, before : before + width // 2, :12].unflatten(3, (2, 6)).copy_(blocks)
+    return cells.permute(0, 3, 1, 2)

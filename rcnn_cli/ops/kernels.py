@@ -1,28 +1,37 @@
 """The operations that have a faster form on some hardware. The model calls whichever it is handed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from rcnn_cli.ops import conv, matching, nms, roi_align, rows
+from rcnn_cli.ops import conv, losses, matching, nms, roi_align, rows, sampling
 from rcnn_cli.ops.pyramid import Pyramid
 
 Convolve = Callable[[Tensor, Tensor, Tensor | None, conv.Geometry, Tensor | None, bool], Tensor]
 Linear = Callable[[Tensor, Tensor, Tensor], Tensor]
+Lateral = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+Stage = Callable[[Tensor, Sequence[conv.FoldedBlock]], Tensor]
+FocalLoss = Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
 Match = Callable[[Tensor, Tensor, Tensor, Tensor], matching.Matches]
 Nms = Callable[[Tensor, Tensor, float], Tensor]
+RandomKeys = Callable[[Tensor, Tensor], Tensor]
 RoIAlign = Callable[[Pyramid, Tensor, Tensor, int, int], Tensor]
 
 
 class Kernels(NamedTuple):
     """By default the twins, which are plain PyTorch and run on any device."""
 
+    stage: Stage | None = None  # its twin is the blocks themselves
+    lateral: Lateral = conv.lateral
+    max_pool: Callable[[Tensor], Tensor] = conv.max_pool
+    focal_loss: FocalLoss = losses.focal_loss
     conv: Convolve = conv.conv
     linear: Linear = F.linear
     match: Match = matching.match
     nms: Nms = nms.nms
+    random_keys: RandomKeys = sampling.random_keys
     roi_align: RoIAlign = roi_align.roi_align
     on_rows: Callable[..., Tensor] = rows.on_every_row
 

@@ -23,13 +23,13 @@ def load_boxes(boxes: tl.tensor, rows: tl.tensor, present: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def box_iou(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """`boxes.iou` bit for bit, if launched with enable_fp_fusion=False. Ties and thresholds depend on that."""
+def shared_and_union(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    """As in `boxes.iou` bit for bit, if launched with enable_fp_fusion=False. Ties and thresholds depend on that."""
     width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
     height = tl.maximum(tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]), 0.0)
     shared = width * height
     union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
-    return tl.div_rn(shared, tl.maximum(union, 1e-12))
+    return shared, tl.maximum(union, 1e-12)
 
 
 @triton.jit(do_not_specialize=["count", "slots", "image_stride"])
@@ -61,7 +61,8 @@ def match_kernel(
         gt = image * slots + slot
         real = tl.load(gt_valid + gt) != 0
         if real:
-            overlap = box_iou(mine, load_boxes(gt_boxes, gt, real))
+            shared, union = shared_and_union(mine, load_boxes(gt_boxes, gt, real))
+            overlap = tl.div_rn(shared, union)
             if FIND_TIES:
                 tied |= (overlap == tl.load(gt_iou + gt)) & (overlap > 0)
             else:

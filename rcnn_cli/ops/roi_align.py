@@ -35,15 +35,15 @@ def roi_align(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, samp
     """
     if samples == 0:
         return _adaptive(pyramid, windows, levels, bins)
-    start, height, width = pyramid.place(levels)
+    width, height = pyramid.sizes(levels).unbind(2)
     y, y_weight = _taps(windows[..., 1], windows[..., 3], height, bins, samples)
     x, x_weight = _taps(windows[..., 0], windows[..., 2], width, bins, samples)
-    row_starts = start[..., None, None] + y * width[..., None, None]
+    row_starts = pyramid.starts(levels)[..., None, None] + y * width[..., None, None]
     rows = row_starts[..., :, None, :, None] + x[..., None, :, None, :]  # [B, R, bins, bins, taps, taps]
     weights = y_weight[..., :, None, :, None] * x_weight[..., None, :, None, :]
     bags = (-1, (2 * samples) ** 2)
-    pooled = F.embedding_bag(rows.view(bags), pyramid.table.float(), mode="sum", per_sample_weights=weights.view(bags))
-    return pooled.view(*levels.shape, bins, bins, -1).to(pyramid.table.dtype)
+    pooled = F.embedding_bag(rows.view(bags), pyramid.table, mode="sum", per_sample_weights=weights.view(bags))
+    return pooled.view(*levels.shape, bins, bins, -1).to(pyramid.maps[0].dtype)
 
 
 def _taps(low: Tensor, high: Tensor, size: Tensor, bins: int, samples: int) -> tuple[Tensor, Tensor]:
@@ -66,5 +66,5 @@ def _adaptive(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int) -> T
         pooled: Tensor = align_on_one_map(features.float(), list(due), bins, aligned=True)
         return pooled
 
-    pooled = torch.stack([pool(level, features) for level, features in enumerate(pyramid.maps())]).sum(0)
-    return pooled.permute(0, 2, 3, 1).view(*levels.shape, bins, bins, -1).to(pyramid.table.dtype)
+    pooled = torch.stack([pool(level, features) for level, features in enumerate(pyramid.maps)]).sum(0)
+    return pooled.permute(0, 2, 3, 1).view(*levels.shape, bins, bins, -1).to(pyramid.maps[0].dtype)

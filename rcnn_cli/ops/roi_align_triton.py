@@ -1,11 +1,11 @@
-"""`roi_align.roi_align` in Triton.
+"""`roi_align.roi_align` in Triton. It reads the maps where they lie, and needs no table of them.
 
-Bilinear sampling is separable, so the share of a cell in a bin is a weight in y times a weight in x. For an 8x8 tile of
-cells those shares form a bins x cells matrix, and pooling the tile is a matrix product, which runs on tensor cores for
-any number of samples. The gradient is the transposed product, gathered a tile at a time: no atomics, so it repeats.
+Bilinear sampling is separable, so the share of a cell in a bin is a weight in y times a weight in x. For a square tile
+of cells those shares form a bins x cells matrix, and pooling the tile is a matrix product, which runs on tensor cores
+for any number of samples. The gradient is the transposed product, gathered a tile at a time: no atomics, so it repeats.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,10 +14,7 @@ from torch import Tensor
 
 from rcnn_cli.ops.pyramid import Pyramid
 
-SIDE = tl.constexpr(8)
-TILE = tl.constexpr(64)  # cells of a tile, and bins of a block
 ROIS_AT_ONCE = tl.constexpr(512)
-WARPS = 8
 
 
 @triton.jit
@@ -30,10 +27,10 @@ def _share(
     BINS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> tl.tensor:
-    """Along one axis of a window, the weight of `cells` in `bins`; one is a row and the other a column."""
+    """Along one axis of a window, the weight of `cells` in `bins`, which broadcast against each other."""
     step = tl.div_rn(high - low, BINS * 1.0)  # `/` is approximate, and 21 / 7 would round up to 4 samples
     samples = SAMPLES if SAMPLES > 0 else tl.ceil(step).to(tl.int32)
-    total = tl.zeros((TILE, TILE), tl.float32)
+    total = (bins + cells) * 0.0
     for sample in range(samples):
         at = low + (bins + (sample + 0.5) / samples) * step
         weight = tl.where((at >= -1) & (at <= size), 1.0 / samples, 0.0)
@@ -50,72 +47,81 @@ def _reach(low: tl.tensor, high: tl.tensor, size: tl.tensor) -> tl.tuple:
     return first.to(tl.int32), last.to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["rois"])
+@triton.jit(do_not_specialize=["rois", "level", "height", "width"])
 def pool_kernel(
-    table: tl.tensor,
-    layout: tl.tensor,
+    features: tl.tensor,
     windows: tl.tensor,
     levels: tl.tensor,
     pooled: tl.tensor,
     rois: tl.tensor,
+    level: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
     BINS: tl.constexpr,
     SAMPLES: tl.constexpr,
     CHANNELS: tl.constexpr,
+    SIDE: tl.constexpr,
+    BIN_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program pools a block of one RoI's bins and channels, from each tile under its window."""
+    """One program pools a block of one RoI's bins and channels from each tile under its window, if it is on `level`."""
     roi = tl.program_id(0).to(tl.int64)
-    bins = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    if tl.load(levels + roi) != level:
+        return
+    bins = tl.program_id(1) * BIN_BLOCK + tl.arange(0, BIN_BLOCK)[:, None]
     channels = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    place = layout + tl.load(levels + roi) * 3
-    height, width = tl.load(place + 1).to(tl.int32), tl.load(place + 2).to(tl.int32)
-    table += (tl.load(place) + roi // rois * height * width) * CHANNELS
+    features += roi // rois * height * width * CHANNELS
     window = windows + roi * 4
     x1, y1, x2, y2 = tl.load(window), tl.load(window + 1), tl.load(window + 2), tl.load(window + 3)
     first_y, last_y = _reach(y1, y2, height)
     first_x, last_x = _reach(x1, x2, width)
 
-    total = tl.zeros((TILE, BLOCK), tl.float32)
+    steps, cells = tl.arange(0, SIDE)[None, :], tl.arange(0, SIDE * SIDE)[:, None]
+    total = tl.zeros((BIN_BLOCK, BLOCK), tl.float32)
     for top in range(first_y, last_y + 1, SIDE):
-        y = top + tl.arange(0, TILE) // SIDE
-        y_share = _share(y1, y2, height, bins // BINS, y[None, :], BINS, SAMPLES)
+        in_y = _share(y1, y2, height, bins // BINS, top + steps, BINS, SAMPLES)
         for left in range(first_x, last_x + 1, SIDE):
-            x = left + tl.arange(0, TILE) % SIDE
-            shares = y_share * _share(x1, x2, width, bins % BINS, x[None, :], BINS, SAMPLES)
-            needed = ((y <= last_y) & (x <= last_x))[:, None] & (channels < CHANNELS)
-            features = tl.load(table + (y * width + x)[:, None] * CHANNELS + channels, needed, 0.0)
-            total = tl.dot(shares.to(features.dtype), features, total, input_precision="ieee")
+            y, x = top + cells // SIDE, left + cells % SIDE
+            needed = (y <= last_y) & (x <= last_x) & (channels < CHANNELS)
+            tile = tl.load(features + (y * width + x) * CHANNELS + channels, needed, 0.0)
+            in_x = _share(x1, x2, width, bins % BINS, left + steps, BINS, SAMPLES)
+            shares = tl.reshape(in_y[:, :, None] * in_x[:, None, :], (BIN_BLOCK, SIDE * SIDE))
+            total = tl.dot(shares.to(tile.dtype), tile, total, input_precision="ieee")
     tl.store(
         pooled + (roi * BINS * BINS + bins) * CHANNELS + channels, total, (bins < BINS * BINS) & (channels < CHANNELS)
     )
 
 
-@triton.jit(do_not_specialize=["rois", "level"])
+@triton.jit(do_not_specialize=["rois", "level", "height", "width", "adds"])
 def unpool_kernel(
-    table_grad: tl.tensor,
-    layout: tl.tensor,
+    map_grad: tl.tensor,
     windows: tl.tensor,
     levels: tl.tensor,
     pooled_grad: tl.tensor,
     rois: tl.tensor,
     level: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    adds: tl.tensor,
     BINS: tl.constexpr,
     SAMPLES: tl.constexpr,
     CHANNELS: tl.constexpr,
+    SIDE: tl.constexpr,
+    BIN_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program writes the gradient of a block of channels on one tile of `level`, from each RoI that reaches it."""
+    """One program finds the gradient of a block of channels on one tile of `level`, from each RoI that reaches it.
+
+    If it `adds` that to a gradient which is already there, a tile that no RoI reaches is left untouched.
+    """
     image = tl.program_id(1).to(tl.int64)
     channels = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    place = layout + level * 3
-    height, width = tl.load(place + 1).to(tl.int32), tl.load(place + 2).to(tl.int32)
-    table_grad += (tl.load(place) + image * height * width) * CHANNELS
     windows, levels = windows + image * rois * 4, levels + image * rois
     pooled_grad += image * rois * BINS * BINS * CHANNELS
     top, left = tl.program_id(0) // tl.cdiv(width, SIDE) * SIDE, tl.program_id(0) % tl.cdiv(width, SIDE) * SIDE
-    y, x = top + tl.arange(0, TILE)[:, None] // SIDE, left + tl.arange(0, TILE)[:, None] % SIDE
 
-    total = tl.zeros((TILE, BLOCK), tl.float32)
+    steps, cells = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE * SIDE)[:, None]
+    total, reached = tl.zeros((SIDE * SIDE, BLOCK), tl.float32), 0
     for start in range(0, rois, ROIS_AT_ONCE):
         some = tl.minimum(start + tl.arange(0, ROIS_AT_ONCE), rois - 1)
         first_x, last_x = _reach(tl.load(windows + some * 4), tl.load(windows + some * 4 + 2), width)
@@ -126,50 +132,92 @@ def unpool_kernel(
         while roi < rois:
             window = windows + roi * 4
             x1, y1, x2, y2 = tl.load(window), tl.load(window + 1), tl.load(window + 2), tl.load(window + 3)
-            for first_bin in range(0, BINS * BINS, TILE):
-                bins = first_bin + tl.arange(0, TILE)
-                shares = _share(y1, y2, height, bins[None, :] // BINS, y, BINS, SAMPLES)
-                shares *= _share(x1, x2, width, bins[None, :] % BINS, x, BINS, SAMPLES)
+            for first_bin in range(0, BINS * BINS, BIN_BLOCK):
+                bins = first_bin + tl.arange(0, BIN_BLOCK)
                 real = (bins[:, None] < BINS * BINS) & (channels < CHANNELS)
                 grad = tl.load(pooled_grad + (roi * BINS * BINS + bins[:, None]) * CHANNELS + channels, real, 0.0)
+                in_y = _share(y1, y2, height, bins[None, :] // BINS, top + steps, BINS, SAMPLES)
+                in_x = _share(x1, x2, width, bins[None, :] % BINS, left + steps, BINS, SAMPLES)
+                shares = tl.reshape(in_y[:, None, :] * in_x[None, :, :], (SIDE * SIDE, BIN_BLOCK))
                 total = tl.dot(shares.to(grad.dtype), grad, total, input_precision="ieee")
             roi = tl.min(tl.where(waiting > roi, waiting, rois))
-    tl.store(
-        table_grad + (y * width + x) * CHANNELS + channels, total, (y < height) & (x < width) & (channels < CHANNELS)
+            reached += 1
+
+    y, x = top + cells // SIDE, left + cells % SIDE
+    at = map_grad + ((image * height + y) * width + x) * CHANNELS + channels
+    on_map = (y < height) & (x < width) & (channels < CHANNELS)
+    if adds == 0:
+        tl.store(at, total, on_map)
+    elif reached > 0:
+        tl.store(at, total + tl.load(at, on_map), on_map)
+
+
+class Tiling(NamedTuple):
+    """The kernels' last constants, in order."""
+
+    side: int
+    bin_block: int
+    channel_block: int
+
+
+def tiling(bins: int, channels: int, has_tensor_cores: bool) -> Tiling:
+    """Without tensor cores a product holds its operands in registers, so it must be small."""
+    side, most_channels = (8, 128) if has_tensor_cores else (4, 64)
+    bin_block = min(side * side, triton.next_power_of_2(bins * bins))
+    return Tiling(side, max(16, bin_block), max(16, min(most_channels, triton.next_power_of_2(channels))))
+
+
+def _uses_tensor_cores(features: Tensor) -> bool:
+    """Triton has them for 16-bit numbers from capability 8.0."""
+    return not features.is_cuda or (
+        features.itemsize == 2 and torch.cuda.get_device_capability(features.device)[0] >= 8
     )
 
 
-def channel_block(channels: int, itemsize: int) -> int:
-    """Channels a program: at least what a matrix product needs, and few enough for a tile to stay in registers."""
-    return int(min(max(16, triton.next_power_of_2(channels)), 256 // itemsize))
+OPTIONS = {"num_warps": 4, "num_stages": 1}
 
 
 class _RoIAlign(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, table: Tensor, pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, samples: int
-    ) -> Tensor:
-        channels = table.shape[1]
-        block = channel_block(channels, table.element_size())
-        ctx.where = (pyramid.layout, windows.contiguous(), levels.contiguous())
-        ctx.constants = (bins, samples, channels, block)
-        ctx.shapes, ctx.table_shape, ctx.channel_blocks = pyramid.shapes, table.shape, triton.cdiv(channels, block)
-        pooled = table.new_empty(*levels.shape, bins, bins, channels)
-        launch = pool_kernel[levels.numel(), triton.cdiv(bins * bins, TILE.value), ctx.channel_blocks]
-        launch(table, *ctx.where, pooled, levels.shape[1], *ctx.constants, num_warps=WARPS, num_stages=1)
-        return pooled
+    """It also hands the maps on, for their next reader. So that reader's gradient comes here, and is added to in place.
+
+    Left to itself, autograd would have each reader write a whole pyramid of gradient, nearly all zeros, and sum them.
+    """
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        pooled_grad = grads[0].contiguous()
-        table_grad = pooled_grad.new_empty(ctx.table_shape)
-        for level, (images, height, width) in enumerate(ctx.shapes):
-            tiles = triton.cdiv(height, SIDE.value) * triton.cdiv(width, SIDE.value)
-            arguments = (table_grad, *ctx.where, pooled_grad, pooled_grad.shape[1], level, *ctx.constants)
-            unpool_kernel[tiles, images, ctx.channel_blocks](*arguments, num_warps=WARPS, num_stages=1)
-        return table_grad, None, None, None, None, None
+    def forward(
+        ctx: Any, windows: Tensor, levels: Tensor, bins: int, samples: int, *maps: Tensor
+    ) -> tuple[Tensor, ...]:
+        channels = maps[0].shape[1]
+        tiles = tiling(bins, channels, _uses_tensor_cores(maps[0]))
+        ctx.set_materialize_grads(False)
+        ctx.where, ctx.shapes = (windows.contiguous(), levels.contiguous()), [level.shape for level in maps]
+        ctx.tiles, ctx.constants = tiles, (bins, samples, channels, *tiles)
+        pooled = maps[0].new_empty(*levels.shape, bins, bins, channels)
+        grid = levels.numel(), triton.cdiv(bins * bins, tiles.bin_block), triton.cdiv(channels, tiles.channel_block)
+        for level, features in enumerate(maps):
+            sizes = levels.shape[1], level, *features.shape[2:]
+            pool_kernel[grid](features, *ctx.where, pooled, *sizes, *ctx.constants, **OPTIONS)
+        return pooled, *maps
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        pooled_grad, *map_grads = grads
+        side, _, block = ctx.tiles
+        for level, (images, channels, height, width) in enumerate(ctx.shapes if pooled_grad is not None else ()):
+            pooled_grad = pooled_grad.contiguous()
+            if adds := map_grads[level] is not None:
+                map_grads[level] = map_grads[level].contiguous(memory_format=torch.channels_last)
+            else:
+                map_grads[level] = pooled_grad.new_empty(images, height, width, channels).permute(0, 3, 1, 2)
+            grid = triton.cdiv(height, side) * triton.cdiv(width, side), images, triton.cdiv(channels, block)
+            sizes = pooled_grad.shape[1], level, height, width, int(adds)
+            unpool_kernel[grid](map_grads[level], *ctx.where, pooled_grad, *sizes, *ctx.constants, **OPTIONS)
+        return None, None, None, None, *map_grads
 
 
 def roi_align(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, samples: int) -> Tensor:
-    pooled: Tensor = _RoIAlign.apply(pyramid.table, pyramid, windows, levels, bins, samples)
+    pooled: Tensor
+    pooled, *handed_on = _RoIAlign.apply(windows, levels, bins, samples, *pyramid.maps)
+    if pooled.requires_grad:
+        pyramid.maps = handed_on
     return pooled

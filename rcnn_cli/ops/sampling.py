@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_BITS = (1 << 31) - 1
+BITS = (1 << 31) - 1
+MULTIPLIERS = (0x45D9F3B, 0x2C1B3C6D)
 
 
 class Sample(NamedTuple):
@@ -22,7 +23,7 @@ class Sample(NamedTuple):
 
 def random_keys(ids: Tensor, seeds: Tensor) -> Tensor:
     """Non-negative keys [B, N] for `ids` [N] and `seeds` [B]. Distinct ids get distinct keys, so there are no ties."""
-    return _mix(_mix(ids & _BITS) ^ _mix(seeds & _BITS)[:, None]).int()
+    return _mix(_mix(ids & BITS) ^ _mix(seeds & BITS)[:, None]).int()
 
 
 def uniform(count: int, seeds: Tensor) -> Tensor:
@@ -32,21 +33,18 @@ def uniform(count: int, seeds: Tensor) -> Tensor:
 
 def _mix(x: Tensor) -> Tensor:
     # Each line permutes the 31-bit integers, and no product overflows 64 bits.
-    x = (x ^ (x >> 16)) * 0x45D9F3B & _BITS
-    x = (x ^ (x >> 15)) * 0x2C1B3C6D & _BITS
+    x = (x ^ (x >> 16)) * MULTIPLIERS[0] & BITS
+    x = (x ^ (x >> 15)) * MULTIPLIERS[1] & BITS
     return x ^ (x >> 16)
 
 
 def sample(foreground: Tensor, background: Tensor, keys: Tensor, count: int, most_foreground: int) -> Sample:
     """Draw up to `most_foreground` of `foreground` [B, N], then fill up to `count` from `background` [B, N]."""
     count = min(count, keys.shape[1])
-    first, first_valid = _draw(foreground, keys, min(most_foreground, count))
-    rest, rest_valid = _draw(background & ~foreground, keys, count)
-    rank = torch.cat([first_valid.int() * 2, rest_valid.int()], 1)
-    rank, order = rank.sort(dim=1, descending=True, stable=True)
-    return Sample(torch.cat([first, rest], 1).gather(1, order[:, :count]), rank[:, :count] == 2, rank[:, :count] > 0)
-
-
-def _draw(eligible: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    best, indices = torch.where(eligible, keys, -1).topk(count, dim=1)
-    return indices, best >= 0
+    pools = torch.stack([foreground, background & ~foreground], 1)
+    drawn, indices = torch.where(pools, keys[:, None], -1).topk(count, dim=2)  # [B, 2, count]
+    is_drawn = drawn >= 0
+    is_drawn[:, 0, most_foreground:].fill_(False)
+    valid, order = is_drawn.flatten(1).byte().sort(dim=1, descending=True, stable=True)
+    valid, order = valid[:, :count].bool(), order[:, :count]
+    return Sample(indices.flatten(1).gather(1, order), valid & (order < count), valid)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 
 def test_every_lever_passes_its_self_test():
-    assert start_runtime(Hardware("cuda")).levers == ("cudnn", "triton", "graphs")
+    assert start_runtime(Hardware("cuda")).levers == ("cudnn", "triton", "products", "graphs")
 
 
 @pytest.mark.parametrize("kind", FAMILY)
@@ -36,9 +36,9 @@ def test_replayed_steps_and_detections_are_the_plain_paths(kind):
             ]
             batch = batch_of(config, examples, device=runtime.device)
             outcome = step.outcome(step(batch, iteration))
-            outcomes.append(
-                [*outcome.losses.values(), outcome.gradient_norm, *inference._detect(batch)[1][:, 0].tolist()]
-            )
+            with runtime.active():
+                scores = inference._detect(batch)[1][:, 0].tolist()
+            outcomes.append([*outcome.losses.values(), outcome.gradient_norm, *scores])
         results.append(torch.tensor(outcomes))
     assert_close(*results, atol=1e-3, rtol=0.03)
 

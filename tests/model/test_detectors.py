@@ -159,7 +159,7 @@ def test_the_sparse_rpn_gradient_equals_the_dense_one(kind):
     indices = rpn_targets(anchors, batch, config, match).indices
     results = []
     for predicted in (rpn.at(pyramid, anchors.locate(indices)), box_ops.take(rpn(pyramid), indices)):
-        results.append([predicted, *torch.autograd.grad(predicted.sin().sum(), [pyramid.table, *rpn.parameters()])])
+        results.append([predicted, *torch.autograd.grad(predicted.sin().sum(), [*pyramid.maps, *rpn.parameters()])])
     assert_close(*results, atol=1e-3, rtol=1e-4)
 
 

@@ -10,14 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from rcnn_cli.model.resnet import stage
 from rcnn_cli.ops import boxes as box_ops
-from rcnn_cli.ops import conv, conv_cudnn, conv_winograd, linear_onednn, rows
+from rcnn_cli.ops import conv, conv_cudnn, conv_winograd, linear_onednn, rows, stage_fused
 from rcnn_cli.ops.losses import focal_loss, group_mean
 from rcnn_cli.ops.matching import match
 from rcnn_cli.ops.nms import nms
 from rcnn_cli.ops.pyramid import Pyramid
 from rcnn_cli.ops.roi_align import roi_align
 from rcnn_cli.ops.sampling import random_keys, sample
+from tests.support import demo_config, stage_both_ways, with_gradients
 
 seeds = st.integers(0, 10_000)
 
@@ -25,12 +27,6 @@ seeds = st.integers(0, 10_000)
 def boxes_of(*shape):
     corners = torch.rand(*shape, 2) * 50
     return torch.cat([corners, corners + 1 + torch.rand(*shape, 2) * 30], -1)
-
-
-def with_gradients(function, *inputs):
-    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
-    output = function(*leaves)
-    return [output, *torch.autograd.grad(output, leaves, output.detach().cos())]
 
 
 @given(seeds)
@@ -78,7 +74,7 @@ def test_roi_align_equals_torchvisions_on_each_level(samples):
         each = [torchvision.ops.roi_align(level, list(windows + 0.5), 3, 1, samples, aligned=True) for level in maps]
         return torch.where(levels.view(-1, 1, 1, 1) == 0, *each).permute(0, 2, 3, 1).view(2, 9, 3, 3, 5)
 
-    ours = with_gradients(lambda *maps: roi_align(Pyramid.of(maps), windows, levels, 3, samples), *maps)
+    ours = with_gradients(lambda *maps: roi_align(Pyramid(maps), windows, levels, 3, samples), *maps)
     assert_close(ours, with_gradients(theirs, *maps), atol=1e-4, rtol=1e-4)
 
 
@@ -143,20 +139,61 @@ def test_the_onednn_product_equals_the_usual_one():
     assert_close(with_gradients(linear_onednn.linear, *inputs), with_gradients(F.linear, *inputs), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("has_skip", [False, True])
-def test_the_fused_convolutions_gradient(has_skip, monkeypatch):
+@pytest.fixture
+def _pretend_cudnn(monkeypatch):
     """cuDNN's two calls are stood in for by what they are documented to compute."""
     monkeypatch.setattr(torch, "cudnn_convolution_relu", lambda *given: F.conv2d(*given).relu())
     monkeypatch.setattr(
         torch, "cudnn_convolution_add_relu", lambda x, w, z, alpha, *rest: (F.conv2d(x, w, *rest) + alpha * z).relu()
     )
-    inputs = [torch.randn(2, 3, 8, 8), torch.randn(8, 3, 3, 3), torch.randn(8), *[torch.randn(2, 8, 4, 4)] * has_skip]
-    geometry = conv.Geometry((2, 2), (1, 1), (1, 1), 1)
+
+
+@pytest.mark.usefixtures("_pretend_cudnn")
+@pytest.mark.parametrize(("size", "height", "has_skip"), [(3, 8, False), (3, 8, True), (7, 8, False), (7, 7, False)])
+def test_the_fused_convolution_and_its_gradient(size, height, has_skip):
+    inputs = [torch.randn(2, 3, height, 10), torch.randn(8, 3, size, size), torch.randn(8)]
+    inputs += [torch.randn(2, 8, 4, 5)] * has_skip
+    geometry = conv.Geometry((2, 2), (size // 2, size // 2), (1, 1), 1)
     fused, plain = (
         with_gradients(lambda x, w, bias, skip=None, way=way: way.conv(x, w, bias, geometry, skip, True), *inputs)
         for way in (conv_cudnn, conv)
     )
     assert_close(fused, plain, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("_pretend_cudnn")
+@pytest.mark.parametrize(
+    ("depth", "number", "settings"),
+    [
+        (18, 2, {}),
+        (18, 3, {}),
+        (50, 2, {}),
+        (50, 3, {"RESNETS.STRIDE_1X1": True}),
+        (50, 3, {"RESNETS.NUM_GROUPS": 2}),
+    ],
+)
+@pytest.mark.parametrize("input_learns", [True, False])
+def test_a_fused_stage_equals_its_blocks(depth, number, settings, input_learns):
+    frozen = {"RESNETS.TRANS_FUNC": "bottleneck_transformation", "RESNETS.SHORTCUT_FUNC": "basic_bn_shortcut"}
+    config = demo_config(frozen, settings, {"MODEL.CONV_BODY": f"FPN.add_fpn_ResNet{depth}_conv5_body"})
+    blocks = stage(config, number, stride=number - 1)
+    x = torch.randn(2, blocks[0].convs[0].weight.shape[1], 6, 7)
+    steps = stage_fused.Steps(conv_cudnn.conv, stage_fused.input_grad)
+    assert_close(*stage_both_ways(blocks, x, steps, input_learns), atol=1e-3, rtol=1e-3)
+
+
+def test_a_lateral_connection_is_a_convolution_plus_the_coarser_map_enlarged():
+    inputs = torch.randn(2, 5, 4, 6), torch.randn(3, 5, 1, 1), torch.randn(3), torch.randn(2, 3, 2, 3)
+    theirs = with_gradients(lambda *given: F.conv2d(*given[:3]) + F.interpolate(given[3], scale_factor=2), *inputs)
+    assert_close(with_gradients(conv.lateral, *inputs), theirs, atol=1e-4, rtol=1e-4)
+
+
+def test_folding_gives_the_bits_of_a_product_and_a_conversion():
+    weight, scale = torch.randn(4, 3, 3, 3), torch.randn(4)
+    ours = with_gradients(lambda weight: conv.fold(weight, scale, torch.bfloat16), weight)
+    assert_close(
+        ours, with_gradients(lambda weight: (weight * scale.view(4, 1, 1, 1)).bfloat16(), weight), atol=0, rtol=0
+    )
 
 
 @pytest.mark.parametrize("valid", [[[False, True], [True, False]], [[False, False]] * 2, [[True, True]] * 2])

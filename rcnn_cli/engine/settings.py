@@ -1,0 +1,65 @@
+"""Settings that hold for a whole process. A program that calls `load` keeps its own, and the commands choose theirs."""
+
+import ctypes
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_CUDA_FLAGS = (
+    (torch.backends.cudnn, "deterministic", True),
+    (torch.backends.cudnn, "benchmark", False),  # choosing algorithms by timing them would differ from run to run
+    (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
+    (torch.backends.cuda.matmul, "fp32_precision", "ieee"),
+)
+_TURN = threading.RLock()
+_HEADROOM = 256 << 20  # bytes, for what CUDA allocates behind PyTorch's back
+
+
+@contextmanager
+def on_gpu(device: torch.device) -> Iterator[None]:
+    """Within, `device` is current and computes repeatably. Afterwards all is as it was.
+
+    Threads take turns, because the flags are the whole process's, and graphs share their inputs and their memory.
+    """
+    # Autograd's own thread would gain nothing on one card, and can still be at work when the process exits.
+    with _TURN, torch.cuda.device(device), torch.autograd.set_multithreading_enabled(False):
+        changed = [(owner, name, was) for owner, name, value in _CUDA_FLAGS if (was := getattr(owner, name)) != value]
+        try:
+            for owner, name, value in _CUDA_FLAGS:
+                setattr(owner, name, value)
+            yield
+        finally:
+            for owner, name, was in changed:
+                setattr(owner, name, was)
+
+
+def tune_process(device: torch.device) -> None:
+    """For a process that is ours alone."""
+    if device.type == "cpu":
+        _keep_freed_memory()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if platform.system() == "Windows" or "microsoft" in platform.release().lower():
+            _stay_on_the_card(device)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands every large block back to the system, and each page of the next step's then has to be faulted in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, (1 << 31) - 1)
+
+
+def _stay_on_the_card(device: torch.device) -> None:
+    """When a card is full, Windows' driver (WSL's too) goes on in system memory, many times slower and with no error.
+
+    With a limit, PyTorch raises the error itself, and the step is then cut down to fit.
+    """
+    free, total = torch.cuda.mem_get_info(device)
+    share = max(0, free + torch.cuda.memory_reserved(device) - _HEADROOM) / total
+    torch.cuda.set_per_process_memory_fraction(min(share, torch.cuda.get_per_process_memory_fraction(device)), device)
