@@ -41,9 +41,10 @@ def check(
     with results_folder(output, config.OUTPUT_DIR, "check", ["train.png", "val.png"]) as folder:
         try:
             request = asked._replace(typed=data_settings(data, val, images, exif) | asked.typed)
-            splits = read_data(request.build(), findings)._asdict()
+            found = read_data(request.build(), findings)
+            splits = {"train": found.train, "val": found.val}
             if not findings.errors:
-                with_class_count(config, request, splits["train"])
+                with_class_count(config, request, found.train)
         except InputError as error:
             splits = {}
             findings.found.append(Finding("error", str(error)))

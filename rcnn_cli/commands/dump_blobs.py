@@ -40,6 +40,7 @@ def dump_blobs(
     import numpy as np
 
     from rcnn_cli.data.sources import data_settings
+    from rcnn_cli.engine.run_split import split_of_run
     from rcnn_cli.explain.drawing import save_picture
     from rcnn_cli.explain.minibatch import Minibatch
     from rcnn_cli.explain.picking import pick
@@ -58,7 +59,8 @@ def dump_blobs(
 
             model = loaded_model(model_weights(weights, request), request)
             config = model.config
-        dataset, plan, config = pick(config, request, image or [], iteration)
+        split = None if image else split_of_run(weights, data or ()) or split_of_run(cfg, data or ())
+        dataset, plan, config = pick(config, request, image or [], iteration, split)
         minibatch = Minibatch(dataset, plan, config, on_field=iteration is None, model=model)
         with whole(folder / "blobs.npz") as partial, partial.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, **minibatch.blobs)

@@ -54,7 +54,7 @@ def inspect_anchors(
 def _coverage(config: "Config", with_suggestion: bool, folder: Path) -> dict[str, Any]:
     from rcnn_cli.data.box_checks import for_training
     from rcnn_cli.data.findings import Findings
-    from rcnn_cli.data.splits import read_training_files
+    from rcnn_cli.data.reading import read_training_files
     from rcnn_cli.explain.anchor_plot import plot_shapes
     from rcnn_cli.explain.anchor_summary import describe_coverage, each_box
     from rcnn_cli.explain.coverage import cover, resized_boxes

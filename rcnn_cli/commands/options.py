@@ -34,9 +34,15 @@ Overrides = Annotated[list[str] | None, Argument(metavar="[KEY VALUE]...", hidde
 Cfg = Annotated[str, CFG]
 ModelCfg = Annotated[str | None, Option("--cfg", metavar="X", help="A config. Most weights need none.")]
 Data = Annotated[
-    Path | None, Option("--data", metavar="PATH", help="A data set's folder or a COCO json, in place of both DATASETS.")
+    list[Path] | None,
+    Option(
+        "--data", metavar="PATH", help="A data set's folder or a COCO json, in place of both DATASETS. May be repeated."
+    ),
 ]
-Val = Annotated[Path | None, Option("--val", metavar="JSON", help="The validation file, if --data does not show it.")]
+Val = Annotated[
+    list[Path] | None,
+    Option("--val", metavar="JSON", help="The validation file, if --data does not show it. May be repeated."),
+]
 Images = Annotated[
     Path | None, Option("--images", metavar="DIR", help="The image folder, if it is not beside the json.")
 ]

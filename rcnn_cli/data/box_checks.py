@@ -9,6 +9,8 @@ from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.findings import Findings
 
 MAX_BOXES = 20_000  # an image
+BOX_FORMAT = "COCO's bbox is [left, top, width, height] in pixels. Convert them."
+CORNERS = "every bbox looks like two corners (xyxy)."
 
 
 def check_boxes(dataset: Dataset, findings: Findings) -> Dataset:
@@ -21,9 +23,10 @@ def check_boxes(dataset: Dataset, findings: Findings) -> Dataset:
     dataset = dataset.with_objects(numeric)
     crammed = dataset.images.names[dataset.object_counts() > MAX_BOXES]
     findings.group("error", name, crammed, "image", f"with over {MAX_BOXES:,} boxes", "Cut them into tiles.")
-    if len(dataset.objects) and (mistake := _format_mistake(dataset)):
-        findings.add("error", name, f"{mistake} COCO's bbox is [left, top, width, height] in pixels. Convert them.")
-    elif len(dataset.objects) >= 8 and (share := _overflows(dataset, 0.05).mean()) > 0.25:
+    boxes, frames = dataset.objects.boxes_xywh, dataset.images.frames[dataset.objects.images]
+    if len(boxes) and (mistake := format_mistake(boxes, dataset.objects.areas, frames)):
+        findings.add("error", name, f"{mistake} {BOX_FORMAT}")
+    elif len(boxes) >= 8 and (share := _overflows(boxes, frames, 0.05).mean()) > 0.25:
         findings.add(
             "warning",
             name,
@@ -33,15 +36,12 @@ def check_boxes(dataset: Dataset, findings: Findings) -> Dataset:
     return dataset
 
 
-def _overflows(dataset: Dataset, allowance: float) -> Array:
-    boxes = dataset.objects.boxes_xywh
-    frames = dataset.images.frames[dataset.objects.images]
+def _overflows(boxes: Array, frames: Array, allowance: float) -> Array:
     return np.asarray(((boxes[:, :2] + boxes[:, 2:] > frames * (1 + allowance) + 1) & (frames > 0)).any(1))
 
 
-def _format_mistake(dataset: Dataset) -> str | None:
-    boxes, areas = dataset.objects.boxes_xywh, dataset.objects.areas
-    frames = dataset.images.frames[dataset.objects.images]
+def format_mistake(boxes: Array, areas: Array, frames: Array) -> str | None:
+    """In words, what `boxes` are if they cannot be COCO's. `frames` has the size of each one's picture."""
     first, second = boxes[:, :2], boxes[:, 2:]
     if (boxes <= 1.5).all() and (second < 1).any():
         return "every bbox looks normalised, in fractions of the image's size."
@@ -49,8 +49,8 @@ def _format_mistake(dataset: Dataset) -> str | None:
         return None
     fits_corners = np.isclose(areas, (second - first).prod(1), rtol=0.02)
     fits_sides = np.isclose(areas, second.prod(1), rtol=0.02)
-    if _overflows(dataset, 0).mean() > 0.25 or (fits_corners & ~fits_sides).mean() > 0.5:
-        return "every bbox looks like two corners (xyxy)."
+    if _overflows(boxes, frames, 0).mean() > 0.25 or (fits_corners & ~fits_sides).mean() > 0.5:
+        return CORNERS
     return None
 
 
@@ -76,6 +76,13 @@ def for_scoring(dataset: Dataset, findings: Findings) -> Dataset:
     is_unknown = objects.areas < 0
     areas = np.where(is_unknown, np.abs(objects.boxes_xywh[:, 2:].prod(1)), objects.areas)
     return replace(dataset, objects=replace(objects, areas=areas))
+
+
+def warn_of_detection_limit(dataset: Dataset, limit: int, findings: Findings) -> None:
+    counts = dataset.with_objects(~dataset.objects.is_crowd).object_counts()
+    what = f"with more objects than TEST.DETECTIONS_PER_IM ({limit})"
+    fix = f"Raise it above {counts.max(initial=0)} to find them all."
+    findings.group("warning", dataset.source, dataset.images.names[counts > limit], "image", what, fix)
 
 
 def with_learnable_objects(dataset: Dataset, config: Config, findings: Findings) -> Dataset:

@@ -6,7 +6,7 @@ Python objects: reading one changes its reference count, and so copies its page.
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Id = int | float | str
 TEXT = np.dtypes.StringDType()
+THUMBNAIL = (8, 8, 3)
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ class Ragged:
     def row(self, index: int) -> Array:
         return self.values[slice(*self.spans[index])]
 
+    def flat(self) -> tuple[Array, Array]:
+        """Every value of every row, and the row that each is in."""
+        rows = np.repeat(np.arange(len(self.spans)), self.lengths)
+        skipped = self.spans[:, 1] - np.cumsum(self.lengths)
+        return self.values[np.arange(len(rows)) + skipped[rows]], rows
+
     def __getitem__(self, rows: Array | slice) -> Self:
         return replace(self, spans=self.spans[rows])
 
@@ -68,7 +75,13 @@ class Images(Table):
     sizes: Array  # [I, 2], of the picture as it is read
     upright: Array  # it is read with its EXIF orientation applied
     box_scales: Array  # [I, 2], the picture's pixels for each unit of the file's coordinates
-    digests: Array  # of the pixels; 0 until they are checked
+    digests: Array  # of a small rendering, as stored; 0 until the pictures are checked, as are the next two
+    contents: Array  # equal for pictures with the same pixels and orientation
+    thumbnails: Array  # [I, *THUMBNAIL]
+    videos: Array  # the file's `video_id`, or empty text
+    is_federated: Array  # as in LVIS: only the classes that it has or lists as absent were looked for
+    absent: Ragged  # the labels that it is known not to have
+    incomplete: Ragged  # the labels of which it has more objects than are annotated
     proposals: Ragged  # stored ones, [P, 4] each
 
     def __len__(self) -> int:
@@ -110,11 +123,17 @@ class Objects(Table):
 
 @dataclass(frozen=True)
 class Dataset:
-    source: str  # for messages
+    files: tuple[str, ...]  # that it was read from
     classes: tuple[str, ...]  # label k is classes[k - 1]
     categories: tuple[tuple[Id, str], ...]  # the file's own ids and their classes, in its order
     images: Images
     objects: Objects
+    frequencies: dict[str, str] = field(default_factory=dict)  # LVIS's `r`, `c` or `f` for each class
+
+    @property
+    def source(self) -> str:
+        """For messages."""
+        return " + ".join(self.files)
 
     def objects_of(self, image: int) -> Objects:
         return self.objects[slice(*np.searchsorted(self.objects.images, [image, image + 1]))]
@@ -134,8 +153,16 @@ class Dataset:
     def with_classes(self, classes: Sequence[str]) -> Self:
         """Labelled by place in `classes`, which must have every class that is annotated."""
         places = {name: label for label, name in enumerate(classes, 1)}
-        labels = np.array([0, *(places.get(name, 0) for name in self.classes)])[self.objects.labels]
-        return replace(self, classes=tuple(classes), objects=replace(self.objects, labels=labels))
+        new = np.array([0, *(places.get(name, 0) for name in self.classes)])
+        absent, incomplete = (
+            replace(labels, values=new[labels.values]) for labels in (self.images.absent, self.images.incomplete)
+        )
+        return replace(
+            self,
+            classes=tuple(classes),
+            images=replace(self.images, absent=absent, incomplete=incomplete),
+            objects=replace(self.objects, labels=new[self.objects.labels]),
+        )
 
     def category_ids(self) -> dict[str, Id]:
         """The file's own id for each class that it lists: the first, if several share a name."""
@@ -151,11 +178,13 @@ def union(datasets: Sequence[Dataset]) -> Dataset:
         return datasets[0]
     classes = tuple(dict.fromkeys(name for dataset in datasets for name in dataset.classes))
     starts = np.cumsum([0, *(len(dataset.images) for dataset in datasets)])
-    objects = [dataset.with_classes(classes).objects for dataset in datasets]
+    parts = [dataset.with_classes(classes) for dataset in datasets]
+    objects = [replace(part.objects, images=part.objects.images + start) for part, start in zip(parts, starts)]
     return Dataset(
-        source=" + ".join(dataset.source for dataset in datasets),
+        files=tuple(file for dataset in datasets for file in dataset.files),
         classes=classes,
         categories=tuple(enumerate(classes, 1)),
-        images=Images.joined([dataset.images for dataset in datasets]),
-        objects=Objects.joined([replace(part, images=part.images + start) for part, start in zip(objects, starts)]),
+        images=Images.joined([part.images for part in parts]),
+        objects=Objects.joined(objects),
+        frequencies={name: kind for part in parts for name, kind in part.frequencies.items()},
     )

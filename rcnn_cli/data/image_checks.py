@@ -1,13 +1,15 @@
 """Holding an annotation file against its pictures: are they there, whole, of the stated size, and which way up?"""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from rcnn_cli.config.schema import Exif
-from rcnn_cli.data.dataset import Array, Dataset
+from rcnn_cli.data.dataset import THUMBNAIL, Array, Dataset, Images
 from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.layouts import Source, find_pictures
+from rcnn_cli.data.image_folders import find_pictures
+from rcnn_cli.data.layouts import Source
 from rcnn_cli.data.pictures import MAX_PIXELS, is_quarter_turn
 from rcnn_cli.data.probes import Probe, probe_all
 from rcnn_cli.data.sources import Role
@@ -54,6 +56,31 @@ def check_images(dataset: Dataset, source: Source, exif: Exif, role: Role, findi
     return _settle_frames(dataset, [probe for probe in probes if not probe.fault], exif, findings)
 
 
+def with_pictures_at_hand(dataset: Dataset, source: Source, exif: Exif, decode: bool) -> Dataset:
+    """For work that can do without them: with the paths of the pictures that are there, and no finding.
+
+    To `decode` them gives what a split needs, and leaves out the damaged ones, as training does.
+    """
+    with suppress(InputError):
+        paths = np.array(find_pictures(source, dataset.images.names.tolist())[1], bytes)
+        images = replace(dataset.images, paths=paths, upright=np.full(len(paths), exif != "stored"))
+        dataset = replace(dataset, images=images)
+        if decode and len(paths) and (paths != b"").all():
+            probes = probe_all(paths.tolist(), dataset.source)
+            dataset = dataset.with_images(np.array([not probe.fault for probe in probes]))
+            dataset = replace(dataset, images=_with_looks(dataset.images, [each for each in probes if not each.fault]))
+    return dataset
+
+
+def _with_looks(images: Images, probes: list[Probe]) -> Images:
+    return replace(
+        images,
+        digests=np.array([probe.digest for probe in probes], np.uint64),
+        contents=np.array([probe.content for probe in probes], np.uint64),
+        thumbnails=np.frombuffer(b"".join(probe.thumbnail for probe in probes), np.uint8).reshape(-1, *THUMBNAIL),
+    )
+
+
 def _settle_frames(dataset: Dataset, probes: list[Probe], exif: Exif, findings: Findings) -> Dataset:
     """Decide how each picture is read, and how the file's coordinates lie on it."""
     images, name = dataset.images, dataset.source
@@ -89,10 +116,9 @@ def _settle_frames(dataset: Dataset, probes: list[Probe], exif: Exif, findings: 
         else:
             findings.group("error", name, images.names[in_doubt], "image", what, _CHOOSE)
     images = replace(
-        dataset.images,
+        _with_looks(dataset.images, probes),
         upright=np.full(len(images), exif != "stored"),
         box_scales=sizes / stated if exif == "stretched" else images.box_scales,
-        digests=np.array([probe.digest for probe in probes], np.uint64),
     )
     return replace(dataset, images=images).with_images(~wrong)
 

@@ -1,22 +1,16 @@
-"""Finding the annotation files and the pictures in the folders that people have."""
+"""Finding the annotation files in the folders that people have."""
 
 import mmap
 import os
 import re
-import unicodedata
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from rcnn_cli.data.names import SplitName, split_mentioned, split_named, words
 from rcnn_cli.messages import InputError, first_few
 
-_ROLES = {
-    "train": {"train", "training", "trainval"},
-    "val": {"val", "valid", "validation", "minival", "eval", "dev"},
-    "test": {"test", "testing"},
-}
 _LIKELY = {"annotations", "annotation", "instances", "labels", "coco", "result"}
 _UNLIKELY = {"captions", "keypoints", "panoptic", "stuff", "info", "detections", "predictions", "metrics", "results"}
 _WHAT_IS_READ = (
@@ -34,7 +28,9 @@ class Source(NamedTuple):
 def training_file(folder: Path) -> Path:
     """The one named so, else one with no stated role, else whatever the folder has."""
     files = _by_role(folder)
-    return _the_one(next(files[role] for role in ("train", None, "val", "test") if role in files), folder, "--data")
+    # Beside a validation file, `blood_test.json` is the training data.
+    files.setdefault(None, [path for path in files.get("test", []) if not split_of(path)])
+    return _the_one(next(files[role] for role in ("train", None, "val", "test") if files.get(role)), folder, "--data")
 
 
 def validation_file(folder: Path) -> Path | None:
@@ -42,20 +38,20 @@ def validation_file(folder: Path) -> Path | None:
     return _the_one(files, folder, "--val") if files else None
 
 
-def is_for_scoring(file: Path) -> bool:
-    """Whether its name, or else its folder's, says that it is validation or test data."""
-    return (_role(file.stem) or (len(_words(file.parent.name)) == 1 and _role(file.parent.name))) in ("val", "test")
+def split_of(file: Path) -> SplitName | None:
+    """The split that a file's name, or else its folder's, plainly says that it holds."""
+    return split_named(file.stem) or split_named(file.absolute().parent.name)
 
 
 def _by_role(folder: Path) -> dict[str | None, list[Path]]:
     near = [*folder.glob("*.json"), *folder.glob("[Aa]nnotations/*.json")]
-    splits = _subfolders(folder, lambda name: _role(name) is not None)
+    splits = [each for each in subfolders(folder) if split_mentioned(each.name)]
     of_splits = [path for split in splits for path in islice(split.glob("*.json"), 50)]
     files = sorted(path for path in near + of_splits if not path.name.startswith(".") and path.is_file())
     likely = [
         path
         for path in files
-        if _words(path.stem) & _LIKELY or (_role(path.stem) and len(_words(path.stem)) == 1) or _lists_images(path)
+        if _LIKELY.intersection(words(path.stem)) or split_named(path.stem) or _lists_images(path)
     ]
     # With nothing better, a lone file is read so as to say what is wrong with it.
     if not likely and (foreign := _foreign_format(folder)):
@@ -66,22 +62,15 @@ def _by_role(folder: Path) -> dict[str | None, list[Path]]:
         raise InputError(f"{folder} has no annotation file{hint}. {_WHAT_IS_READ}")
     by_role: dict[str | None, list[Path]] = {}
     for path in files:
-        by_role.setdefault(_role(path.parent.name) if path in of_splits else _role(path.stem), []).append(path)
+        by_role.setdefault(split_mentioned(path.parent.name if path in of_splits else path.stem), []).append(path)
     return by_role
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall("[a-z]+", name.lower()))
-
-
-def _role(name: str) -> str | None:
-    return next((role for role, words in _ROLES.items() if words & _words(name)), None)
-
-
 def _the_one(files: list[Path], folder: Path, option: str) -> Path:
-    def rank(path: Path) -> tuple[bool, bool, bool]:
-        words = _words(path.stem)
-        return not words & _UNLIKELY, path.stem.lower() in _ROLES["train"] | _ROLES["val"], bool(words & _LIKELY)
+    def rank(path: Path) -> tuple[bool, ...]:
+        said = set(words(path.stem))
+        is_plain = path.stem.isalpha() and len(said) == 1 and split_named(path.stem) is not None
+        return not said & _UNLIKELY, is_plain, split_of(path) is not None, bool(said & _LIKELY)
 
     top = max(map(rank, files))
     best = [path for path in files if rank(path) == top]
@@ -114,46 +103,8 @@ def _foreign_format(folder: Path) -> str | None:
     return None
 
 
-def find_pictures(source: Source, names: Sequence[str]) -> tuple[Path, list[bytes]]:
-    """The image folder, and the path of each of `names`: there, else beside the json, else empty."""
-    beside = source.annotations.absolute().parent
-    if source.image_folder:
-        roots = [source.image_folder.absolute()]
-    else:
-        roots = [beside, beside.parent] if "annotations" in _words(beside.name) else [beside]
-    # Splits often number their pictures alike, so a folder named after this one comes first, and wins a tie.
-    general = [folder for root in roots for folder in (*_subfolders(root, _is_for_pictures), root)]
-    general = roots + general if source.image_folder else general
-    role = _role(source.annotations.stem)
-    own = [
-        folder
-        for parent in general
-        for folder in _subfolders(parent, lambda name: role is not None and _role(name) == role)
-    ]
-    own.sort(key=lambda folder: not source.annotations.stem.endswith(folder.name))
-    folders = [each for folder in own for each in (*_subfolders(folder, _is_for_pictures), folder)] + general
-    sample = [source.prefix + name for name in names[:: len(names) // 50 + 1]]
-    folder = max(folders, key=lambda folder: sum(bool(_under(bytes(folder), name)) for name in sample))
-    first, second = bytes(folder), bytes(beside)
-    return folder, [_under(first, source.prefix + name) or _under(second, name) for name in names]
-
-
-def _is_for_pictures(name: str) -> bool:
-    return name.lower() in ("images", "image", "imgs", "img", "data", "jpegimages")
-
-
-def _subfolders(folder: Path, is_wanted: Callable[[str], bool]) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
+    """Linked ones too."""
     with suppress(OSError), os.scandir(folder) as entries:
-        return sorted(Path(entry.path) for entry in entries if entry.is_dir() and is_wanted(entry.name))
+        return sorted(Path(entry.path) for entry in entries if entry.is_dir())
     return []
-
-
-def _under(folder: bytes, name: str) -> bytes:
-    # A name may have been written on Windows, or on a Mac, which stores accents apart from their letters.
-    spellings = [name.replace("\\", "/")]
-    if not name.isascii():
-        spellings += [unicodedata.normalize(form, spellings[0]) for form in ("NFC", "NFD")]
-    for spelling in spellings:
-        if os.path.isfile(path := os.path.join(folder, spelling.encode())):  # noqa: PTH113, PTH118 (five times as fast)
-            return path
-    return b""

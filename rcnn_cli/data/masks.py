@@ -1,6 +1,8 @@
 """An annotation's `segmentation`, as polygons or run lengths, and what training and scoring need of it."""
 
 import math
+import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +16,7 @@ from rcnn_cli.data.findings import Findings
 
 MASK_SIDE = 112  # every object's mask goes to the device at this size, over its own extent
 _FINE = 2  # a polygon is drawn this much finer and averaged, so that its edge lies between cells
+UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)  # what a malformed mask raises
 
 
 class Rle(msgspec.Struct):
@@ -22,47 +25,115 @@ class Rle(msgspec.Struct):
 
 
 Polygons = list[list[float]]
-_DECODER = msgspec.json.Decoder(list[list[float] | float] | Rle | None, strict=False)
+_USUAL = msgspec.json.Decoder(Polygons | Rle | None, strict=False)
+_PYTHON_BYTES = re.compile(r"b(['\"])(.*)\1")
+_SLIP = 2  # pixels by which a mask may pass its box
 
 
-def parse_mask(written: Array) -> Polygons | Rle:
-    """An empty list if there is no mask. Polygons of under three points are dropped."""
-    found = _DECODER.decode(written.data) if len(written) else None
+def parse_mask(written: Array | bytes) -> Polygons | Rle:
+    """A `segmentation` from its JSON. An empty list if there is no mask; a ValueError if it has no single meaning.
+
+    Polygons of under three points are dropped.
+    """
+    content = bytes(written) or b"null"
+    try:
+        found = _USUAL.decode(content)
+    except msgspec.ValidationError:
+        found = _respelt(msgspec.json.decode(content))
     if isinstance(found, Rle):
-        return found
-    if found and not isinstance(found[0], list):  # some tools leave out the list around a single polygon
-        found = [found]
-    return [part[: len(part) // 2 * 2] for part in found or [] if isinstance(part, list) and len(part) >= 6]
+        return _plain_counts(found)
+    if found and all(len(part) == 2 for part in found):  # one polygon, point by point
+        found = [[number for point in found for number in point]]
+    return [part[: len(part) // 2 * 2] for part in found or [] if len(part) >= 6]
+
+
+def _respelt(written: Any) -> Polygons | Rle:
+    """The other ways in which tools write a mask."""
+    match written:
+        case str():  # JSON within JSON, as from a spreadsheet
+            return parse_mask(written.strip().encode())
+        case [{"counts": _}, *_]:
+            parts = [_plain_counts(part) for part in msgspec.convert(written, list[Rle], strict=False)]
+            if len({part.size for part in parts}) > 1:
+                raise ValueError("its parts differ in size")
+            whole = rle_ops.merge([as_rle(part, *part.size[::-1]) for part in parts])
+            return Rle(parts[0].size, whole["counts"].decode())
+        case [[*_], *_]:
+            return [_coordinates(part) for part in written]
+        case [*_]:  # no list around a single polygon
+            return [_coordinates(written)]
+    raise ValueError("it is neither polygons nor run lengths")
+
+
+def _coordinates(polygon: Any) -> list[float]:
+    """x, y, x, y, ... from those numbers, or from points as `[x, y]` or `{"x": x, "y": y}`."""
+    match polygon:
+        case {"x": x, "y": y}:
+            return _coordinates([x, y])
+        case [list() | dict(), *_]:
+            return [number for point in polygon for number in _coordinates(point)]
+    return msgspec.convert(polygon, list[float], strict=False)
+
+
+def _plain_counts(rle: Rle) -> Rle:
+    """Scripts write the `repr` of pycocotools' bytes, or numbers with spaces. Compressed counts hold neither sign."""
+    if isinstance(rle.counts, str):
+        if quoted := _PYTHON_BYTES.fullmatch(rle.counts):
+            return Rle(rle.size, quoted[2].replace("\\\\", "\\"))
+        if " " in rle.counts or "," in rle.counts:
+            return Rle(rle.size, [int(count) for count in re.findall(r"-?\d+", rle.counts)])
+    return rle
+
+
+def extent_xywh(mask: Polygons | Rle) -> list[float]:
+    """The smallest box around a mask."""
+    if isinstance(mask, Rle):
+        return [float(number) for number in rle_ops.toBbox(as_rle(mask, *mask.size[::-1]))]
+    xs, ys = ([number for part in mask for number in part[axis::2]] for axis in (0, 1))
+    left, top = min(xs), min(ys)
+    return [left, top, max(xs) - left, max(ys) - top]
 
 
 def check_masks(dataset: Dataset, findings: Findings) -> Dataset:
     """`dataset` with an empty row for every mask that cannot be used."""
-    objects = dataset.objects
+    objects, name = dataset.objects, dataset.source
     frames = dataset.images.frames.round().astype(int).tolist()
-    usable = np.array(
-        [_is_usable(objects.masks.row(row), frames[image]) for row, image in enumerate(objects.images.tolist())], bool
-    )
+    extents = np.array(
+        [_usable_extent(objects.masks.row(row), frames[image]) for row, image in enumerate(objects.images.tolist())]
+    ).reshape(-1, 4)
+    is_fraction = (extents[:, :2] + extents[:, 2:] <= 1.01).all(1) & (objects.boxes_xywh[:, 2:] > _SLIP).any(1)
+    what = "whose `segmentation` is in fractions of the picture, beside a `bbox` in pixels"
+    findings.group("warning", name, objects.ids[is_fraction], "annotation", what, "Give it in pixels.")
+    usable = np.isfinite(extents).all(1) & ~is_fraction
     lacking = objects.ids[~usable & ~objects.is_crowd]
     if len(lacking) and len(lacking) == (~objects.is_crowd).sum():
-        findings.add(
-            "error",
-            dataset.source,
-            "MODEL.MASK_ON needs masks, and no annotation has a usable `segmentation`. Give MODEL.MASK_ON False.",
-        )
+        message = "MODEL.MASK_ON needs masks, and no annotation has a usable `segmentation`. Give MODEL.MASK_ON False."
+        findings.add("error", name, message)
     else:
         findings.group(
-            "warning", dataset.source, lacking, "annotation", "with no usable `segmentation`", "Only their boxes count."
+            "warning", name, lacking, "annotation", "with no usable `segmentation`", "Only their boxes count."
         )
+    astray = objects.ids[usable & ~objects.is_crowd & _lie_off(extents, objects.boxes_xywh)]
+    fix = "One of the two is wrong: look at the pictures of `rcnn check MODEL.MASK_ON True`."
+    findings.group("warning", name, astray, "annotation", "whose mask (`segmentation`) lies off its `bbox`", fix)
     masks = Ragged(objects.masks.values, objects.masks.spans * usable[:, None])
     return replace(dataset, objects=replace(objects, masks=masks))
 
 
-def _is_usable(written: Array, frame: list[int]) -> bool:
-    try:
+def _lie_off(extents: Array, boxes: Array) -> Array:
+    """Whether under half of a mask's extent is in its box. The box may be far larger, as around a hidden object."""
+    low = np.maximum(extents[:, :2], boxes[:, :2] - _SLIP)
+    high = np.minimum(extents[:, :2] + extents[:, 2:], boxes[:, :2] + boxes[:, 2:] + _SLIP)
+    return np.asarray((high - low).clip(min=0).prod(1) < extents[:, 2:].prod(1) / 2)
+
+
+def _usable_extent(written: Array, frame: list[int]) -> list[float]:
+    """NaN for a mask that cannot be used."""
+    with suppress(*UNREADABLE):
         mask = parse_mask(written)
-        return fits(mask, frame) and (not isinstance(mask, Rle) or rle_ops.area(as_rle(mask, *frame)) > 0)
-    except (ValueError, TypeError):
-        return False
+        if fits(mask, frame) and (not isinstance(mask, Rle) or rle_ops.area(as_rle(mask, *frame)) > 0):
+            return extent_xywh(mask)
+    return [math.nan] * 4
 
 
 def fits(mask: Polygons | Rle, frame: list[int]) -> bool:
@@ -74,7 +145,7 @@ def fits(mask: Polygons | Rle, frame: list[int]) -> bool:
         )
     try:
         return list(mask.size) == frame[::-1] and bool(rle_ops.area(as_rle(mask, *frame)) <= math.prod(frame))
-    except (ValueError, TypeError, OverflowError):
+    except UNREADABLE:
         return False
 
 

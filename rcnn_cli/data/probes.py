@@ -9,13 +9,15 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from PIL import Image
 
-from rcnn_cli.data.pictures import PictureError, PictureTooLarge, read_picture
+from rcnn_cli.data.dataset import THUMBNAIL
+from rcnn_cli.data.pictures import Picture, PictureError, PictureTooLarge, read_picture
 from rcnn_cli.files.writing import cache_folder, write_bytes
 from rcnn_cli.progress import Progress
 
 _AT_ONCE = 256
-_VERSION = 2  # of what a probe means; those remembered under another are made again
+_VERSION = 3  # of what a probe means; those remembered under another are made again
 
 
 class Probe(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -27,6 +29,8 @@ class Probe(msgspec.Struct, array_like=True, frozen=True, gc=False):
     fault: str = ""
     is_too_large: bool = False
     brightest: int = 255  # once scaled to 8 bits
+    content: int = 0
+    thumbnail: bytes = b""
 
 
 def probe_all(paths: Sequence[bytes], annotation_file: str) -> list[Probe]:
@@ -64,4 +68,16 @@ def _probe(path: bytes) -> Probe:
         return Probe(stamp, fault=str(error), is_too_large=isinstance(error, PictureTooLarge))
     # Pillow gives a 16-bit colour picture as 8 bits without a word, so any picture may be one.
     brightest = int(np.max(picture.image.getextrema()))
-    return Probe(stamp, picture.size, picture.orientation, picture.is_deep, picture.digest(), brightest=brightest)
+    probe = Probe(stamp, picture.size, picture.orientation, picture.is_deep, picture.digest(), brightest=brightest)
+    thumbnail = picture.image.resize(THUMBNAIL[:2], Image.Resampling.BOX).tobytes()
+    return msgspec.structs.replace(probe, content=_content(path, picture, probe.digest), thumbnail=thumbnail)
+
+
+def _content(path: bytes, picture: Picture, digest: int) -> int:
+    """A checksum that adds what `digest` misses: the orientation, and detail that a quick decoding leaves out."""
+    checksum = hashlib.sha1(repr((digest, picture.size, picture.orientation)).encode(), usedforsecurity=False)
+    if picture.is_deep or picture.image.size != picture.size:
+        content = Path(os.fsdecode(path)).read_bytes()
+        # A JPEG's pixels follow this marker, and its tags, which may change freely, come before.
+        checksum.update(content if picture.is_deep else content.rpartition(b"\xff\xda")[2])
+    return int.from_bytes(checksum.digest()[:8])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from rcnn_cli.data.dataset import Array, Dataset, Id, Table
 from rcnn_cli.data.masks import Rle
@@ -24,6 +25,13 @@ class Results(Table):
     def __len__(self) -> int:
         return len(self.scores)
 
+    def ranks(self, groups: Array) -> Array:
+        """Each detection's place by score, from 0, among those with its value of `groups`."""
+        order = np.lexsort((-self.scores, groups))
+        ranks = np.empty(len(order), np.int64)
+        ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+        return ranks
+
     def rles(self, frames: Array) -> list[dict[str, Any]]:
         sizes = frames.round().astype(int)[self.images, ::-1].tolist()
         return [{"size": size, "counts": counts} for size, counts in zip(sizes, self.masks.tolist())]
@@ -35,8 +43,6 @@ class Result(msgspec.Struct, gc=False, omit_defaults=True):
     score: float
     bbox: tuple[float | None, ...] | None = None
     segmentation: Rle | list[list[float]] | None = None
-    file_name: Any = None  # `rcnn predict` adds these two
-    name: Any = None
 
 
 def encode_results(results: Results, dataset: Dataset) -> bytes:

@@ -1,12 +1,15 @@
 """Where a config's data sets are, and the keys that the command line's data options stand for."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from rcnn_cli.config.keys import Settings
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.catalogue import CATALOGUE, catalogued, data_root, is_catalogued
-from rcnn_cli.data.layouts import Source, is_for_scoring, training_file, validation_file
+from rcnn_cli.data.layouts import Source, split_of, training_file, validation_file
+from rcnn_cli.data.names import user_path
 from rcnn_cli.messages import InputError
 
 Role = Literal["TRAIN", "TEST"]
@@ -14,40 +17,55 @@ NO_DATA = "There is no data. Give a folder or a COCO json with --data, or set TR
 
 
 def data_settings(
-    data: Path | None, val: Path | None = None, images: Path | None = None, exif: str | None = None
+    data: Path | Sequence[Path] | None,
+    val: Path | Sequence[Path] | None = None,
+    images: Path | None = None,
+    exif: str | None = None,
 ) -> Settings:
     """For `--data`, `--val`, `--images` and `--exif`."""
     settings: Settings = {"EXIF": str(exif)} if exif else {}
-    if data is not None:
-        settings |= {"TRAIN.DATASETS": (_given(data),), "TEST.DATASETS": (), "IMAGE_DIR": ""}
-    if val is not None:
-        settings["TEST.DATASETS"] = (_given(val),)
+    if data:
+        settings |= {"TRAIN.DATASETS": _given(data), "TEST.DATASETS": (), "IMAGE_DIR": ""}
+    if val:
+        settings["TEST.DATASETS"] = _given(val)
     if images is not None:
-        if not images.expanduser().is_dir():
+        if not user_path(images).is_dir():
             raise InputError(f"--images {images} is not a folder.")
-        settings["IMAGE_DIR"] = str(images.expanduser().absolute())
+        settings["IMAGE_DIR"] = str(user_path(images).absolute())
     return settings
 
 
-def _given(path: Path) -> str:
-    if path.expanduser().exists():
-        return str(path.expanduser().absolute())
-    if not is_catalogued(str(path)):
-        raise InputError(f"The data {path} does not exist.")
-    return str(path)
+def _given(paths: Path | Sequence[Path]) -> tuple[str, ...]:
+    """Each of them once, as a name for `DATASETS`."""
+    names: dict[Path, str] = {}
+    for path in [paths] if isinstance(paths, Path) else paths:
+        if not (exists := user_path(path).exists()) and not is_catalogued(str(path)):
+            raise InputError(f"The data {path} does not exist.")
+        names.setdefault(user_path(path).resolve(), str(user_path(path).absolute() if exists else path))
+    return tuple(names.values())
 
 
-def scoring_settings(data: Path | None, config: Config) -> Settings:
-    """For the `--data` of `eval`. `config` is the model's own, whose way of reading its data holds for no other."""
-    if data is None:
+def scoring_settings(data: Sequence[Path], config: Config) -> Settings:
+    """For the `--data` of `eval`. `config` is the model's own, whose way of reading its data holds for no other.
+
+    A folder with no validation file goes into `TRAIN.DATASETS`, since what is scored is a part of its training file.
+    """
+    if not data:
         return {}
-    name = _given(data)
-    file = name if is_catalogued(name) else str(source_of(name, config, "TEST").annotations)
-    settings: Settings = {"TEST.DATASETS": (file,)}
-    if Path(name).is_dir() and not is_for_scoring(Path(file)):  # its validation split is a tenth of that file
-        settings = {"TRAIN.DATASETS": (file,), "TEST.DATASETS": ()}
-    is_own = file in config.TRAIN.DATASETS + config.TEST.DATASETS
+    whole, to_split = list[str](), list[str]()
+    for name in _given(data):
+        file = name if is_catalogued(name) else str(source_of(name, config, "TEST").annotations)
+        (to_split if Path(name).is_dir() and not _has_scoring_file(Path(name)) else whole).append(file)
+    settings: Settings = {"TRAIN.DATASETS": tuple(to_split), "TEST.DATASETS": tuple(whole)}
+    is_own = set(whole + to_split) <= set(config.TRAIN.DATASETS + config.TEST.DATASETS)
     return settings | ({} if is_own else {"IMAGE_DIR": "", "EXIF": "auto"})
+
+
+def _has_scoring_file(folder: Path) -> bool:
+    file = validation_file(folder) or training_file(folder)
+    with suppress(InputError):  # several files could be for training, so this one is not
+        return file != training_file(folder) or split_of(file) in ("val", "test")
+    return True
 
 
 def has_training_data(config: Config) -> bool:
@@ -64,18 +82,18 @@ def require_data(config: Config) -> None:
         raise InputError(NO_DATA)
     for name in config.TRAIN.DATASETS:
         source_of(name, config, "TRAIN")
-    for name in anchored(config)["TEST.DATASETS"][:1]:
+    for name in anchored(config)["TEST.DATASETS"]:
         source_of(name, config, "TEST")
 
 
 def _path_of(name: str, config: Config) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name)
     return path if path.exists() else data_root(config) / path
 
 
 def source_of(name: str, config: Config, role: Role) -> Source:
     path = _path_of(name, config)
-    images = Path(config.IMAGE_DIR).expanduser() if config.IMAGE_DIR else None
+    images = user_path(config.IMAGE_DIR) if config.IMAGE_DIR else None
     if is_catalogued(name):
         source = catalogued(name, config)
         return source._replace(image_folder=images) if images else source
@@ -102,8 +120,8 @@ def anchored(config: Config) -> Settings:
             str(val) for folder in folders if (val := validation_file(folder)) not in (None, training_file(folder))
         )
     return {
-        "TRAIN.DATASETS": tuple(whole_path(name, "TRAIN") for name in config.TRAIN.DATASETS),
-        "TEST.DATASETS": tuple(whole_path(name, "TEST") for name in tests),
-        "IMAGE_DIR": config.IMAGE_DIR and str(Path(config.IMAGE_DIR).expanduser().absolute()),
-        "DATA_ROOT": config.DATA_ROOT and str(Path(config.DATA_ROOT).expanduser().absolute()),
+        "TRAIN.DATASETS": tuple(dict.fromkeys(whole_path(name, "TRAIN") for name in config.TRAIN.DATASETS)),
+        "TEST.DATASETS": tuple(dict.fromkeys(whole_path(name, "TEST") for name in tests)),
+        "IMAGE_DIR": config.IMAGE_DIR and str(user_path(config.IMAGE_DIR).absolute()),
+        "DATA_ROOT": config.DATA_ROOT and str(user_path(config.DATA_ROOT).absolute()),
     }

@@ -1,93 +1,111 @@
-"""From a config to checked training and validation data. `train` and `check` both come through here."""
+"""Which images train and which validate. Every command asks here."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rcnn_cli.config.building import Request, updated
+from rcnn_cli.config.keys import Settings
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.box_checks import check_boxes, for_scoring, for_training
-from rcnn_cli.data.coco import read_coco
+from rcnn_cli.data.box_checks import for_scoring, for_training, warn_of_detection_limit
 from rcnn_cli.data.dataset import Array, Dataset, union
 from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.image_checks import check_images
-from rcnn_cli.data.layouts import find_pictures, validation_file
-from rcnn_cli.data.masks import check_masks
-from rcnn_cli.data.proposals import with_proposals
-from rcnn_cli.data.sources import NO_DATA, Role, anchored, source_of
-from rcnn_cli.messages import InputError, counted, first_few, log
+from rcnn_cli.data.holdout import hold_out, hold_out_by_name
+from rcnn_cli.data.layouts import split_of, validation_file
+from rcnn_cli.data.names import split_mentioned, user_path
+from rcnn_cli.data.reading import Reader, labelled_as, read_checked, read_training_files
+from rcnn_cli.data.sources import anchored, scoring_settings, source_of
+from rcnn_cli.data.split_checks import SHARED, TOO_GOOD, compare_classes, without_leaks
+from rcnn_cli.data.stored_split import Split
+from rcnn_cli.messages import InputError, counted, log
 
-Pictures = Literal["needed", "if present"]
+HELD_OUT = "held out"
 
 
 class Data(NamedTuple):
     train: Dataset  # cleaned for training
-    val: Dataset  # as annotated, and labelled with the training classes
+    val: Dataset  # as annotated, and labelled with the training classes; several test sets are one
+    held_out: bool  # `val` was taken from the training files
+
+    def split(self) -> Split:
+        return Split.of(self.train, self.val, self.held_out)
 
 
-def read_checked(config: Config, role: Role, index: int, findings: Findings, pictures: Pictures = "needed") -> Dataset:
-    """One entry of `TRAIN.DATASETS` or `TEST.DATASETS`, as annotated."""
-    section = config.TRAIN if role == "TRAIN" else config.TEST
-    source = source_of(section.DATASETS[index], config, role)
-    with_masks = config.MODEL.MASK_ON and pictures == "needed"
-    dataset = read_coco(source.annotations, findings, with_masks)
-    if config.stored_proposals and pictures == "needed":
-        if len(section.PROPOSAL_FILES) != len(section.DATASETS):
-            raise InputError(
-                f"{role}.PROPOSAL_FILES needs one file for each of {role}.DATASETS, because with neither "
-                "MODEL.FASTER_RCNN nor RETINANET.RETINANET_ON the model is Fast R-CNN. "
-                "`rcnn eval` of an RPN writes them."
-            )
-        dataset = with_proposals(dataset, section.PROPOSAL_FILES[index])
-    # Even where only the boxes matter, the pictures can change how they are read, and give sizes that the file lacks.
-    if (
-        pictures == "needed"
-        or not dataset.images.sizes.all()
-        or all(find_pictures(source, dataset.images.names.tolist())[1])
-    ):
-        dataset = check_images(dataset, source, config.EXIF, role, findings)
-    dataset = check_boxes(dataset, findings)
-    return check_masks(dataset, findings) if with_masks else dataset
+class ScoredSet(NamedTuple):
+    name: str  # as in `TEST.DATASETS`, or HELD_OUT
+    dataset: Dataset  # what is scored
+    whole: Dataset  # what that was taken from
+    split: Split | None = None  # if it is held out
 
 
-def read_training_files(config: Config, findings: Findings, pictures: Pictures = "needed") -> Dataset:
-    """All of `TRAIN.DATASETS` as one, as annotated."""
-    if not config.TRAIN.DATASETS:
-        raise InputError(NO_DATA)
-    parts = range(len(config.TRAIN.DATASETS))
-    return union([read_checked(config, "TRAIN", index, findings, pictures) for index in parts])
-
-
-def read_data(config: Config, findings: Findings) -> Data:
-    """What training uses. It validates on the first of `TEST.DATASETS`."""
+def read_data(config: Config, findings: Findings, own: Split | None = None, earlier: Split | None = None) -> Data:
+    """What training uses. `own` is the split of a run that is resumed, and `earlier` that of the starting weights."""
     config = updated(config, anchored(config))
     train = read_training_files(config, findings)
-    if config.TEST.DATASETS:
-        val = read_checked(config, "TEST", 0, findings)
-    else:
+    if not config.TEST.DATASETS:
         _mention_validation_file(Path(config.TRAIN.DATASETS[0]), findings)
-        train, val = hold_out(train, findings)
-    if len(config.TEST.DATASETS) > 1:
-        findings.add(
-            "note", val.source, "of the test sets, training validates on this one. `rcnn eval` scores them all."
-        )
-    if val is not train:
-        _compare(train, val, config, findings)
-    val = labelled_as(
-        for_scoring(val, findings) if len(val.objects) else val, train.classes, "the training data", findings
-    )
+        held = own.sides(train.images)[1] if own and own.held_out else _held_out(train, findings, earlier)
+        train, val = _parted(train, held)
+    else:
+        tests = [read_checked(config, "TEST", index, findings) for index in range(len(config.TEST.DATASETS))]
+        trained = {_file_of(name, config) for name in config.TRAIN.DATASETS}
+        if others := [each for each in tests if Path(each.source).resolve() not in trained]:
+            train = without_leaks(train, union(others), findings)
+        val = union(tests)
+        seen = val.images.names[np.isin(val.images.contents, train.images.contents)]
+        findings.group("warning", val.source, seen, "image", SHARED, TOO_GOOD)
+    if earlier:
+        _warn_if_trained_on(val, earlier, "the starting weights were", findings)
+    return _cleaned(train, val, config, findings)
+
+
+def read_unsplit_run(config: Config, findings: Findings) -> Data:
+    """The data of a run that stored no split, exactly as that run read and divided it."""
+    config = updated(config, anchored(config))
+    train = read_training_files(config, findings, literal=True)
+    if config.TEST.DATASETS:
+        return _cleaned(train, read_checked(config, "TEST", 0, findings, literal=True), config, findings)
+    return _cleaned(*_parted(train, hold_out_by_name(train)), config, findings)
+
+
+def _file_of(name: str, config: Config) -> Path:
+    return source_of(name, config, "TRAIN").annotations.resolve()
+
+
+def _parted(dataset: Dataset, held: Array) -> tuple[Dataset, Dataset]:
+    """With nothing to hold out, the scores are on the training images."""
+    return (dataset.with_images(~held), dataset.with_images(held)) if held.any() else (dataset, dataset)
+
+
+def _held_out(dataset: Dataset, findings: Findings, earlier: Split | None) -> Array:
+    """The automatic choice. What an `earlier` run trained on validates only if there is nothing else."""
+    nothing = np.zeros(len(dataset.images), bool)
+    if earlier and (known := earlier.same_pixels(dataset.images))[0].any():
+        trained, validated = known
+        if (held := hold_out(dataset, Findings(), trained, validated & earlier.held_out)).any():
+            count = counted(int(held.sum()), "image")
+            findings.add("note", dataset.source, f"{count} that the weights were not trained on are held out.")
+            return held
+    return hold_out(dataset, findings, nothing, nothing)
+
+
+def _cleaned(train: Dataset, val: Dataset, config: Config, findings: Findings) -> Data:
+    held_out = not config.TEST.DATASETS
+    compare_classes(train, val, findings, held_out)
+    for dataset in (train, val):
+        warn_of_detection_limit(dataset, config.TEST.DETECTIONS_PER_IM, findings)
+    val = for_scoring(val, findings) if len(val.objects) else val
+    val = labelled_as(val, train.classes, "the training data", findings)
     train = for_training(train, config, findings)
     if not findings.errors:
         if train.objects.is_crowd.all():
             findings.add("error", train.source, "it has no usable boxes to train on.")
         elif val.objects.is_crowd.all():
             findings.add("error", val.source, "it has no boxes to validate on. Give another file with --val.")
-    return Data(train, val)
+    return Data(train, val, held_out)
 
 
 def _mention_validation_file(training: Path, findings: Findings) -> None:
@@ -98,12 +116,72 @@ def _mention_validation_file(training: Path, findings: Findings) -> None:
             )
 
 
-def checked_data(config: Config) -> Data:
-    """The same, with the findings told to the user."""
-    findings = Findings()
-    data = read_data(config, findings)
-    findings.report()
-    return data
+def _warn_if_trained_on(val: Dataset, split: Split, who: str, findings: Findings) -> None:
+    seen = val.images.names[split.same_pixels(val.images)[0]]
+    findings.group("warning", val.source, seen, "image", f"that {who} trained on", TOO_GOOD)
+
+
+def training_set(config: Config, findings: Findings, own: Split | None) -> Dataset:
+    """The images that training sees: those of the run whose split is `own`, if this is its data."""
+    if own:
+        dataset = read_training_files(config, findings)
+        if own.same_pixels(dataset.images)[0].any():
+            return for_training(dataset.with_images(own.sides(dataset.images)[0]), config, findings)
+    return read_data(config, findings).train
+
+
+def scored_sets(
+    config: Config, data: Sequence[Path], typed: Settings, own: Split | None, findings: Findings, read: Reader
+) -> list[ScoredSet]:
+    """What `eval` scores: its `--data`, or else the config's validation data. `own` is the split of the model's run."""
+    settings = scoring_settings(data, config)
+    is_own_data = not data or set(settings["TRAIN.DATASETS"]) == set(config.TRAIN.DATASETS)
+    config = updated(config, settings | typed)
+    if not config.TEST.DATASETS:
+        if not config.TRAIN.DATASETS:
+            raise InputError("There is no data. Give a folder or a COCO json with --data, or set TEST.DATASETS.")
+        config = updated(config, anchored(config))
+    if config.TEST.DATASETS:
+        for name in settings.get("TRAIN.DATASETS", ()):
+            findings.add("note", name, "not scored: beside data with a validation file, all of it is for training.")
+        sets = [
+            ScoredSet(name, dataset := read(config, "TEST", index, findings), dataset)
+            for index, name in enumerate(config.TEST.DATASETS)
+        ]
+        # A run may have split a folder whose name makes it look like validation data.
+        whole, are_folders = union([each.whole for each in sets]), data and all(user_path(p).is_dir() for p in data)
+        if own and are_folders and own.describes(whole.images):
+            sets = [_held_out_set(whole, own, True, findings)]
+    else:
+        whole = union([read(config, "TRAIN", index, findings) for index in range(len(config.TRAIN.DATASETS))])
+        sets = [_held_out_set(whole, own, is_own_data and "TRAIN.DATASETS" not in typed, findings)]
+    if own:
+        _warn_if_trained_on(union([each.dataset for each in sets]), own, "the model was", findings)
+    return sets
+
+
+def _held_out_set(whole: Dataset, own: Split | None, is_own_data: bool, findings: Findings) -> ScoredSet:
+    if own and own.held_out and (is_own_data or own.describes(whole.images)):
+        held = own.sides(whole.images)[1]
+        if held.sum() < len(own.val):
+            message = f"it has only {held.sum():,} of the {counted(len(own.val), 'image')} that the run validated on."
+            fix = "" if held.any() else " Give a json with --data to score all of it."
+            findings.add("warning" if held.any() else "error", whole.source, message + fix)
+        return ScoredSet(HELD_OUT, whole.with_images(held), whole, own)
+    train, val = _parted(whole, _held_out(whole, findings, own))
+    return ScoredSet(HELD_OUT, val, whole, Split.of(train, val, held_out=True))
+
+
+def data_and_split(dataset: Dataset, held_out: bool) -> dict[str, str]:
+    """Which files and which split `dataset` is, for a result to say. Results get passed around, so with no path."""
+    files = [Path(file) for file in dataset.files]
+    names = [f"{file.parent.name}/{file.name}" if _folder_names_split(file) else file.name for file in files]
+    splits = dict.fromkeys(split_of(file) or "all" for file in files)
+    return {"data": " + ".join(names), "split": HELD_OUT if held_out else " + ".join(splits)}
+
+
+def _folder_names_split(file: Path) -> bool:
+    return split_of(file) is not None and split_mentioned(file.stem) is None
 
 
 def with_class_count(config: Config, request: Request, train: Dataset) -> Config:
@@ -118,88 +196,3 @@ def with_class_count(config: Config, request: Request, train: Dataset) -> Config
             raise InputError(f"{fact}. Leave it out: the data decides.")
         log.info(f"{fact}. Using that.")
     return updated(config, {"MODEL.NUM_CLASSES": count})
-
-
-def hold_out(dataset: Dataset, findings: Findings) -> tuple[Dataset, Dataset]:
-    """Set a tenth aside, of the annotated images and of the empty ones. Their names decide which, not their order."""
-    names = dataset.images.names.tolist()
-    lots = np.array([hashlib.sha256(name.encode()).hexdigest() for name in names])
-    annotated = dataset.object_counts() > 0
-    held = np.zeros(len(names), bool)
-    if annotated.sum() < 2:
-        if annotated.any():
-            findings.add("warning", dataset.source, "it is too small to split, so scores are on the training image.")
-        return dataset, dataset
-    total = max(1, round(len(names) / 10))
-    of_annotated = max(1, round(total * annotated.mean()))
-    for kind, count in ((annotated, of_annotated), (~annotated, total - of_annotated)):
-        drawn = np.flatnonzero(kind)[np.argsort(lots[kind], kind="stable")]
-        held[list(islice(_spare(dataset, drawn), count)) or drawn[:count]] = True
-    message = (
-        f"it comes with no validation file, so a fixed tenth ({counted(int(held.sum()), 'image')}) is held out. "
-        "--val names one."
-    )
-    findings.add("note", dataset.source, message)
-    return dataset.with_images(~held), dataset.with_images(held)
-
-
-def _spare(dataset: Dataset, images: Array) -> Iterator[int]:
-    """Those of `images` that can go, one after another, without taking the last of some class with them."""
-    left = np.bincount(dataset.objects.labels, minlength=len(dataset.classes) + 1)
-    for image in images.tolist():
-        taken = np.bincount(dataset.objects_of(image).labels, minlength=len(left))
-        if (left > taken)[taken > 0].all():
-            left -= taken
-            yield image
-
-
-def labelled_as(dataset: Dataset, classes: Sequence[str], owner: str, findings: Findings) -> Dataset:
-    """`dataset` with the labels of `classes`, matched by name."""
-    known = set(classes)
-    unknown = [name for name in dataset.annotated_classes() if name not in known]
-    fix = f"Classes are matched by name, and those of {owner} are {first_few(classes, 12)}."
-    findings.group("error", dataset.source, unknown, "annotated class", f"that {owner} lacks", fix)
-    dataset = dataset.with_classes(classes)
-    return dataset.with_objects(dataset.objects.labels > 0)
-
-
-def _compare(train: Dataset, val: Dataset, config: Config, findings: Findings) -> None:
-    seen: Array = np.isin(val.images.digests, train.images.digests)
-    findings.group(
-        "warning",
-        val.source,
-        val.images.names[seen],
-        "image",
-        "identical to a training image",
-        "Its scores will be too good.",
-    )
-    unseen = sorted(set(val.annotated_classes()) & set(train.classes) - set(train.annotated_classes()))
-    findings.group(
-        "warning", train.source, unseen, "class", "annotated only in the validation data", "They cannot be learnt."
-    )
-    limit = config.TEST.DETECTIONS_PER_IM
-    for dataset in (train, val):
-        counts = dataset.with_objects(~dataset.objects.is_crowd).object_counts()
-        what = f"with more objects than TEST.DETECTIONS_PER_IM ({limit})"
-        fix = f"Raise it above {counts.max(initial=0)} to find them all."
-        findings.group("warning", dataset.source, dataset.images.names[counts > limit], "image", what, fix)
-
-
-def fingerprint(dataset: Dataset) -> str:
-    """Equal for equal pictures and annotations, wherever they lie."""
-    images, objects = dataset.images, dataset.objects
-    digest = hashlib.sha256(repr(dataset.classes).encode())
-    for column in (
-        images.digests,
-        images.sizes,
-        images.upright,
-        images.box_scales,
-        objects.images,
-        objects.labels,
-        objects.boxes_xywh,
-        objects.is_crowd,
-    ):
-        digest.update(np.ascontiguousarray(column).data)
-    for ragged in (objects.masks, images.proposals):
-        digest.update(np.ascontiguousarray(ragged.values).data)
-    return digest.hexdigest()[:16]

@@ -41,6 +41,7 @@ def evaluate(
     team: Team = _ALONE,
     official: bool = False,
     should_stop: Callable[[], bool] = lambda: False,
+    threshold: float | None = None,
 ) -> Scores:
     """The team shares the images out, and every process gets the scores."""
     config = model.config
@@ -56,11 +57,16 @@ def evaluate(
         log.warning(
             f"There are no detections: the highest score of any box was {top_score:.3g}, which is under the threshold."
         )
-    if config.MODEL.RPN_ONLY:
-        scores = score_proposals(dataset, results, config.conventions.offset)
-    else:
-        scores = score_detections(dataset, results, config.TEST.DETECTIONS_PER_IM, config.MODEL.MASK_ON, official)
+    scores = score_results(dataset, results, config, official, threshold)
     return scores._replace(figures={**scores.figures, "images_per_second": rate, "highest_score": top_score})
+
+
+def score_results(
+    dataset: Dataset, results: Results, config: Config, official: bool, threshold: float | None
+) -> Scores:
+    if config.MODEL.RPN_ONLY:
+        return score_proposals(dataset, results, config.conventions.offset)
+    return score_detections(dataset, results, config.TEST.DETECTIONS_PER_IM, config.MODEL.MASK_ON, official, threshold)
 
 
 def _detect_share(

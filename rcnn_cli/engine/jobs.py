@@ -8,10 +8,13 @@ from rcnn_cli.config.building import Request, settings_of, to_yaml
 from rcnn_cli.config.reading import RUN_CONFIG
 from rcnn_cli.config.rules import require_model, warn_of_unread_anchors
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.sources import require_data
-from rcnn_cli.data.splits import Data, checked_data
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.sources import anchored, require_data
+from rcnn_cli.data.splits import Data, read_data
+from rcnn_cli.data.stored_split import SPLIT
 from rcnn_cli.engine import resolve, resuming
 from rcnn_cli.engine.run_folder import Record, RunFolder, Snapshot
+from rcnn_cli.engine.run_split import has_split, split_of_run
 from rcnn_cli.files.writing import write_bytes
 from rcnn_cli.messages import InputError, counted, log
 from rcnn_cli.model.building import build_detector
@@ -37,8 +40,10 @@ def prepare(request: Request, folder: RunFolder) -> Job | Record:
     about = folder.about()
     if about is None:
         resuming.mention_unfinished(asked, folder)
-        job = _new_job(request, folder)
-        about = resuming.identity(asked, job.data)
+        require_data(asked)  # a wrong path should not have to wait for a download
+        weights = _first_weights(asked)
+        job = _new_job(request, weights, folder)
+        about = resuming.identity(asked, job.data, weights)
     else:
         config, data = resuming.resumed(request, about, folder)
         if resuming.is_finished(config, about, folder):
@@ -48,12 +53,14 @@ def prepare(request: Request, folder: RunFolder) -> Job | Record:
         log.info(f"Resuming from iteration {job.start.done:,}.")
     log.info(_plan(job))
     folder.write_about(about | {"config": settings_of(job.config)})
+    if has_split(about) and not (folder.path / SPLIT).exists():
+        job.data.split().write(folder.path)
     write_bytes(folder.path / RUN_CONFIG, to_yaml(job.config).encode())
     return job
 
 
 def _plan(job: Job) -> str:
-    train, val = job.data
+    train, val = job.data.train, job.data.val
     length = job.config.SOLVER.MAX_ITER
     epochs = length * job.config.batch_size / len(train.images)
     return (
@@ -63,12 +70,11 @@ def _plan(job: Job) -> str:
     )
 
 
-def _new_job(request: Request, folder: RunFolder) -> Job:
-    asked = request.build()
-    require_data(asked)  # a wrong path should not have to wait for a download
-    weights = _first_weights(asked)
+def _new_job(request: Request, weights: Weights | None, folder: RunFolder) -> Job:
     config = resolve.with_weights(request, weights)
-    data = checked_data(config)
+    findings = Findings()
+    data = read_data(config, findings, earlier=split_of_run(config.TRAIN.WEIGHTS, settings=anchored(config)))
+    findings.report()
     config = resolve.with_data(config, request, data.train)
     return Job(config, data, folder.path, _first_state(config, data, weights))
 

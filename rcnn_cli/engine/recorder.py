@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from rcnn_cli.data.splits import data_and_split
 from rcnn_cli.engine.advice import warn_of_length
 from rcnn_cli.engine.evaluation import evaluate
 from rcnn_cli.engine.jobs import Job
@@ -18,6 +19,12 @@ from rcnn_cli.weights.checkpoints import describe, on_host, read_tensors, write_
 from rcnn_cli.weights.reading import BEST, FINAL
 
 _STEPS_TO_JUDGE_SPEED = 4
+
+
+def _suggested_threshold(scores: Scores) -> Record:
+    """As a fact to store with the weights; none if no detection was right."""
+    threshold = scores.figures.get("bbox", {}).get("best_threshold")
+    return {} if threshold is None else {"threshold": threshold}
 
 
 class Recorder:
@@ -77,11 +84,12 @@ class Recorder:
 
     def add_scores(self, line: Record, scores: Scores, model: Detector) -> None:
         figures = brief(scores.figures)
+        threshold = _suggested_threshold(scores)
         stored = self.folder.best_record().get("metrics")
         if stored is None or headline(figures) >= headline(stored):
-            self._write_weights(BEST, model, {"iterations": iterations_done(line), "metrics": figures})
+            self._write_weights(BEST, model, {"iterations": iterations_done(line), "metrics": figures} | threshold)
             self.best = scores
-        self.folder.replace_last_line(line | {"metrics": figures})
+        self.folder.replace_last_line(line | {"metrics": figures} | threshold)
         self.headlines.append(headline(figures))
         flat = {f"{task}/{name}": value for task, some in figures.items() for name, value in some.items()}
         self._plot(flat | {"val_loss": line["val_loss"]}, line)
@@ -111,15 +119,19 @@ class Recorder:
     def finish(self, model: Detector, line: Record, scoring: Runtime) -> Record:
         """The run counts as finished only once everything else is written."""
         job, done = self.job, iterations_done(line)
-        self._write_weights(FINAL, model, {"iterations": done})
+        lines = self.folder.lines()
+        threshold = {name: value for name, value in lines[-1].items() if name == "threshold"}
+        self._write_weights(FINAL, model, {"iterations": done} | threshold)
         best_iterations = self.folder.best_record().get("iterations", 0)
         if self.best is None:  # it is from before the run was resumed
             if not best_iterations:
                 best_iterations = done
-                self._write_weights(BEST, model, {"iterations": done})
+                self._write_weights(BEST, model, {"iterations": done} | threshold)
             model.load_state_dict(read_tensors(job.folder / BEST)[0])
             self.best = evaluate(model, job.data.val, scoring)
-        write_report(job.folder, self.best, self.folder.lines(), best_iterations)
+        model_name = f"{job.folder.resolve().name}/{BEST}"
+        self.best.figures["scored"] = {"model": model_name} | data_and_split(job.data.val, job.data.held_out)
+        write_report(job.folder, self.best, lines, best_iterations)
         result = {
             "weights": str(job.folder / BEST),
             "iterations": done,

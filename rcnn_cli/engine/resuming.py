@@ -1,5 +1,6 @@
 """Whether a command is the one that started a folder's run, and where that run goes on from."""
 
+import hashlib
 import json
 import shlex
 from contextlib import suppress
@@ -8,13 +9,17 @@ from rcnn_cli.config.building import Request, build, fit_schedule, updated
 from rcnn_cli.config.keys import checked, flatten
 from rcnn_cli.config.reading import RUN_CONFIG
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.names import user_path
 from rcnn_cli.data.sources import anchored
-from rcnn_cli.data.splits import Data, checked_data, fingerprint
+from rcnn_cli.data.splits import Data, read_data, read_unsplit_run
+from rcnn_cli.data.stored_split import SPLIT, read_split
 from rcnn_cli.engine.run_folder import Record, RunFolder, Snapshot
+from rcnn_cli.engine.run_split import fingerprints, has_split
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.weights.checkpoints import PLACES
-from rcnn_cli.weights.reading import RUN
+from rcnn_cli.weights.reading import RUN, read_weights
+from rcnn_cli.weights.record import Weights
 
 # What may differ when a run is resumed. Data is compared by its content, so it may have moved.
 _FREE = (
@@ -25,9 +30,10 @@ _FREE = (
 _FREE_WITH_LENGTH = ("SOLVER.STEPS", "SOLVER.WARM_UP_ITERS")
 
 
-def identity(asked: Config, data: Data) -> Record:
+def identity(asked: Config, data: Data, weights: Weights | None) -> Record:
     """What a new run stores, for later commands to be held against."""
-    return {"asked": flatten(asked), "data": _fingerprints(data)}
+    about: Record = {"asked": flatten(asked), "split": SPLIT} | ({"weights": _checksum(weights)} if weights else {})
+    return about | {"data": fingerprints(data, about)}
 
 
 def mention_unfinished(asked: Config, folder: RunFolder) -> None:
@@ -42,12 +48,21 @@ def mention_unfinished(asked: Config, folder: RunFolder) -> None:
                 return
 
 
-def _fingerprints(data: Data) -> dict[str, str]:
-    def described(split: Dataset) -> str:
-        images, boxes = counted(len(split.images), "image"), counted(len(split.objects), "box")
-        return f"{images}, {boxes}, checksum {fingerprint(split)}"
+def _checksum(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(weights.tensors.items()):
+        digest.update(tensor.detach().float().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
 
-    return {"training": described(data.train), "validation": described(data.val)}
+
+def _changed_weights(config: Config, about: Record) -> list[str]:
+    """Starting weights that are gone, or would have to be downloaded, are no obstacle: the snapshot has the state."""
+    source = config.TRAIN.WEIGHTS
+    if "weights" not in about or not user_path(source).exists():
+        return []
+    if _checksum(read_weights(source, config.RESNETS.NORM_EPSILON)) == about["weights"]:
+        return []
+    return [f"TRAIN.WEIGHTS {source} no longer holds the weights that it started from"]
 
 
 def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config, Data]:
@@ -55,9 +70,16 @@ def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config,
     stored, asked = build(about["config"]), request.build()
     changes = _changes(asked, stored, about, folder)
     _refuse([change for name, change in changes.items() if name not in _FREE_WITH_LENGTH], folder)
+    _refuse(_changed_weights(stored, about), folder)
 
-    data = checked_data(updated(stored, {name: value for name, value in flatten(asked).items() if name in PLACES}))
-    prints = _fingerprints(data)
+    moved = updated(stored, {name: value for name, value in flatten(asked).items() if name in PLACES})
+    findings = Findings()
+    if has_split(about):  # a run that was killed before it wrote that chooses again, and the checksums tell if alike
+        data = read_data(moved, findings, read_split(folder.path) if (folder.path / SPLIT).exists() else None)
+    else:
+        data = read_unsplit_run(moved, findings)
+    findings.report()
+    prints = fingerprints(data, about)
     differing = {name: was for name, was in about["data"].items() if was != prints[name]}
     _refuse([f"the {name} data was {was} and is {prints[name]}" for name, was in differing.items()], folder)
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import filelock
 
 from rcnn_cli.config.reading import RUN_CONFIG
+from rcnn_cli.data.stored_split import SPLIT
+from rcnn_cli.engine.run_split import is_run_record
 from rcnn_cli.explain.report import METRICS, REPORT
 from rcnn_cli.files.reading import read_json
 from rcnn_cli.files.writing import write_bytes, write_json
@@ -21,7 +23,7 @@ from rcnn_cli.weights.record import Tensors
 
 Record = dict[str, Any]
 LOG = "log.jsonl"
-_WRITTEN = (RUN_CONFIG, LOG, BEST, FINAL, METRICS, REPORT)
+_WRITTEN = (RUN_CONFIG, LOG, BEST, FINAL, METRICS, REPORT, SPLIT)
 _SNAPSHOTS_KEPT = 2
 _LONGEST_LINE = 1 << 16
 
@@ -71,8 +73,11 @@ class RunFolder:
                 )
             return None
         about = read_json(self.path / RUN, Record, "a run's record")
-        if about.get("format_version", 0) > FORMAT_VERSION:
+        version = about.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(f"{self.path} was written by a later version of rcnn. Upgrade to resume it.")
+        if not is_run_record(about):
+            raise InputError(f"{self.path} has a {RUN} that is not rcnn's, or is damaged. Give another folder with -o.")
         return about
 
     def write_about(self, about: Record) -> None:

@@ -4,25 +4,29 @@ import numpy as np
 
 from rcnn_cli.config.building import Request
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.box_checks import for_training, with_learnable_objects
+from rcnn_cli.data.box_checks import with_learnable_objects
 from rcnn_cli.data.coco import key
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.examples import Slot
 from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.names import match_names
 from rcnn_cli.data.order import Plan, TrainingOrder
+from rcnn_cli.data.reading import read_training_files
 from rcnn_cli.data.resize import fit, padded
-from rcnn_cli.data.sources import anchored
-from rcnn_cli.data.splits import hold_out, read_training_files, with_class_count
+from rcnn_cli.data.splits import training_set, with_class_count
+from rcnn_cli.data.stored_split import Split
 from rcnn_cli.messages import InputError, first_few
 
 
-def pick(config: Config, request: Request, wanted: list[str], iteration: int | None) -> tuple[Dataset, Plan, Config]:
+def pick(
+    config: Config, request: Request, wanted: list[str], iteration: int | None, split: Split | None = None
+) -> tuple[Dataset, Plan, Config]:
     """The `wanted` images, or an iteration's batch, or with neither the first group that training would see."""
     findings = Findings()
-    dataset = read_training_files(config, findings)
-    if not wanted and not anchored(config)["TEST.DATASETS"]:
-        dataset, _ = hold_out(dataset, findings)
-    dataset = (with_learnable_objects if wanted else for_training)(dataset, config, findings)
+    if wanted:
+        dataset = with_learnable_objects(read_training_files(config, findings), config, findings)
+    else:
+        dataset = training_set(config, findings, split)
     findings.report()
     if not len(dataset.images):
         raise InputError(f"{dataset.source} has no images to train on.")
@@ -47,16 +51,13 @@ def pick(config: Config, request: Request, wanted: list[str], iteration: int | N
 
 def _find(dataset: Dataset, wanted: str) -> int:
     """By id, else by its name, else by the end of its name if only one fits."""
-    ids = dataset.images.own_ids()
-    names = [name.replace("\\", "/") for name in dataset.images.names.tolist()]
-    name = wanted.replace("\\", "/")
-    for fits in (
-        [key(id) == key(wanted) for id in ids],
-        [each == name for each in names],
-        [each.endswith(f"/{name}") for each in names],
-    ):
-        if sum(fits) > 1:
-            raise InputError(f"--image {wanted} could be any of {first_few(dataset.images.names[np.array(fits)])}.")
-        if any(fits):
-            return fits.index(True)
-    raise InputError(f"--image {wanted} is no id or file name in {dataset.source}, which has {first_few(names, 3)}.")
+    names = dataset.images.names.tolist()
+    by_id = [row for row, id in enumerate(dataset.images.own_ids()) if key(id) == key(wanted)]
+    rows = by_id or match_names([wanted], names)[wanted]
+    if len(rows) > 1:
+        raise InputError(f"--image {wanted} could be any of {first_few(dataset.images.names[rows])}.")
+    if not rows:
+        raise InputError(
+            f"--image {wanted} is no id or file name in {dataset.source}, which has {first_few(names, 3)}."
+        )
+    return rows[0]

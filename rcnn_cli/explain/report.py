@@ -11,6 +11,7 @@ import jinja2
 import numpy as np
 
 from rcnn_cli.data.dataset import Array, Objects
+from rcnn_cli.data.names import without_local_folders
 from rcnn_cli.data.pictures import PictureError, read_picture
 from rcnn_cli.data.results import Results
 from rcnn_cli.explain import charts
@@ -41,7 +42,7 @@ def write_report(folder: Path, scores: Scores, log: Sequence[Record] = (), itera
     )
     environment.filters |= {"percent": percent, "counted": counted}
     page = environment.get_template("report.html.jinja").render(
-        data=" + ".join(Path(part).name for part in scores.dataset.source.split(" + ")),
+        scored=scores.figures["scored"],
         figures=scores.figures,
         overall=brief(scores.figures),
         iterations=iterations,
@@ -95,17 +96,16 @@ def _precision_curves(scores: Scores) -> list[Record]:
 def _confusion(scores: Scores) -> Record | None:
     if "bbox" not in scores.figures:
         return None
-    matrix = np.array(scores.figures["bbox"]["confusion"]["matrix"])
-    seen = np.flatnonzero(matrix.sum(0)[:-1] + matrix.sum(1)[:-1])
-    names = [scores.dataset.classes[place] for place in seen]
-    matrix = matrix[np.ix_([*seen, -1], [*seen, -1])]
-    if len(names) <= _LARGEST_MATRIX:
-        return {"names": names, "rows": matrix.tolist(), "pairs": None}
-    mixed = matrix[:-1, :-1] * (1 - np.eye(len(names), dtype=int))
-    pairs = [divmod(int(place), len(names)) for place in np.argsort(-mixed, None)[:20]]
-    return {
-        "pairs": [(names[true], names[found], int(mixed[true, found])) for true, found in pairs if mixed[true, found]]
-    }
+    classes, cells = scores.dataset.classes, scores.confusion
+    background = len(classes)
+    seen = sorted({place for true, found, _ in cells for place in (true, found)} - {background})
+    if len(seen) <= _LARGEST_MATRIX:
+        counts = {(true, found): count for true, found, count in cells}
+        rows = [[counts.get((true, found), 0) for found in (*seen, background)] for true in (*seen, background)]
+        return {"names": [classes[place] for place in seen], "rows": rows, "pairs": None}
+    mixed = [cell for cell in cells if cell[0] != cell[1] and background not in cell[:2]]
+    commonest = sorted(mixed, key=lambda cell: -cell[2])[:20]
+    return {"pairs": [(classes[true], classes[found], count) for true, found, count in commonest]}
 
 
 def _worst_images(scores: Scores, verdicts: Verdicts) -> list[Record]:
@@ -140,7 +140,7 @@ def _panels(scores: Scores, verdicts: Verdicts, image: int) -> Record:
         ]
 
     return {
-        "name": images.names[image],
+        "name": without_local_folders(images.names[image]),
         "size": size.tolist(),
         "jpeg": _thumbnail(images.paths[image], images.upright[image], (size[0], size[1])),
         "truth": boxes(objects, ~objects.is_crowd, verdicts.missed),

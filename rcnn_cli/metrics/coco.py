@@ -51,7 +51,7 @@ def scored_objects(dataset: Dataset, task: Task) -> Dataset:
 def evaluator(dataset: Dataset, results: Results, task: Task, limit: int) -> hotcoco.COCOeval:
     """Every id is made anew, from 1: the file's own may be 0, repeated or text, which the scorers get wrong."""
     objects = dataset.objects
-    ids = _image_ids(dataset)
+    ids = image_ids(dataset)
     truth = hotcoco.COCO.from_arrays(
         *_listings(dataset),
         ids[objects.images],
@@ -59,7 +59,7 @@ def evaluator(dataset: Dataset, results: Results, task: Task, limit: int) -> hot
         objects.boxes_xywh,
         area=objects.areas,
         iscrowd=objects.is_crowd,
-        segmentation=list(_true_masks(dataset)) if task == "segm" else None,
+        segmentation=list(true_masks(dataset)) if task == "segm" else None,
     )
     rows = np.column_stack([ids[results.images], results.boxes_xywh, results.scores, results.labels])
     found = truth.load_res(rows, segmentation=list(results.rles(dataset.images.frames)) if task == "segm" else None)
@@ -92,7 +92,7 @@ def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) 
     objects = dataset.objects
     truth, found = (
         {
-            "image_id": _image_ids(dataset)[table.images].tolist(),
+            "image_id": image_ids(dataset)[table.images].tolist(),
             "category_id": table.labels.tolist(),
             "bbox": table.boxes_xywh.tolist(),
             "area": table.areas.tolist(),
@@ -102,7 +102,7 @@ def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) 
     truth["iscrowd"] = objects.is_crowd.tolist()
     found["score"] = results.scores.tolist()
     if task == "segm":
-        truth["segmentation"] = _true_masks(dataset)
+        truth["segmentation"] = true_masks(dataset)
         found["segmentation"] = results.rles(dataset.images.frames)
     with contextlib.redirect_stdout(io.StringIO()):
         scorer = COCOeval(index(truth), index(found), task)
@@ -110,7 +110,7 @@ def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) 
         return curves_of(scorer)
 
 
-def _image_ids(dataset: Dataset) -> Array:
+def image_ids(dataset: Dataset) -> Array:
     """In the order of the file's own, by which pycocotools ranks detections of equal score."""
     keys = [sort_key(id) for id in dataset.images.own_ids()]
     return np.argsort(sorted(range(len(keys)), key=keys.__getitem__)) + 1
@@ -123,13 +123,12 @@ def _limits(limit: int) -> list[int]:
 def _listings(dataset: Dataset) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     frames = dataset.images.frames.round().astype(int).tolist()
     images = [
-        {"id": id, "width": width, "height": height}
-        for id, (width, height) in zip(_image_ids(dataset).tolist(), frames)
+        {"id": id, "width": width, "height": height} for id, (width, height) in zip(image_ids(dataset).tolist(), frames)
     ]
     return images, [{"id": label, "name": str(label)} for label in range(1, len(dataset.classes) + 1)]
 
 
-def _true_masks(dataset: Dataset) -> list[dict[str, Any]]:
+def true_masks(dataset: Dataset) -> list[dict[str, Any]]:
     objects = dataset.objects
     frames = dataset.images.frames.round().astype(int).tolist()
     return [

@@ -1,15 +1,17 @@
 """All the figures of an evaluation, as `metrics.json` holds them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.dataset import Dataset, Ragged
+from rcnn_cli.data.dataset import Array, Dataset, Ragged
 from rcnn_cli.data.results import Results
-from rcnn_cli.metrics import coco, mistakes
+from rcnn_cli.metrics import coco, lvis, mistakes
 from rcnn_cli.metrics.coco import Curves, Figures, Task
-from rcnn_cli.metrics.mistakes import Verdicts
+from rcnn_cli.metrics.crowded import in_pieces
+from rcnn_cli.metrics.mistakes import Cell, Verdicts
 
 
 class Scores(NamedTuple):
@@ -18,6 +20,7 @@ class Scores(NamedTuple):
     figures: Figures
     curves: Curves | None = None  # of the boxes
     verdicts: Verdicts | None = None
+    confusion: Sequence[Cell] = ()
 
 
 def brief(figures: Figures) -> Figures:
@@ -48,37 +51,59 @@ def headline(figures: Figures) -> float:
 
 
 def score_detections(
-    dataset: Dataset, results: Results, limit: int, with_masks: bool, official: bool = False
+    dataset: Dataset,
+    results: Results,
+    limit: int,
+    with_masks: bool,
+    official: bool = False,
+    threshold: float | None = None,
 ) -> Scores:
-    """`limit` is the most detections that count in an image and class, which COCO sets at 100."""
-    figures: Figures = {"images": len(dataset.images)}
+    """`limit` is the most detections that count in an image and class, which COCO sets at 100.
+
+    Precision and recall are taken at `threshold`, or with none, where F1 is highest.
+    """
+    figures: Figures = {"images": len(dataset.images), "rules": "LVIS" if dataset.images.is_federated.any() else "COCO"}
     if not len(dataset.objects):
         return Scores(dataset, results, figures)
-    figures["bbox"], curves, verdicts = _task(dataset, results, "bbox", limit, official)
-    figures["bbox"]["confusion"] = {
-        "classes": [*dataset.classes, None],
-        "matrix": mistakes.confusion(dataset, results, verdicts, limit),
-    }
+    limit = lvis.detection_limit(dataset, limit)
+    counts = (_class_ranks(dataset, results) < limit) & lvis.is_judged(dataset, results, limit)
+    truth, found = lvis.with_ignore_regions(dataset), results[counts]
+    figures["bbox"], curves, verdicts = _task(truth, found, "bbox", limit, official, threshold)
+    cells = mistakes.confusion(dataset, found[verdicts.right | verdicts.wrong])
+    figures["bbox"]["confusion"] = mistakes.confusion_figures(dataset.classes, cells)
     if with_masks:
-        figures["segm"], _, _ = _task(coco.scored_objects(dataset, "segm"), results, "segm", limit, official)
-    return Scores(dataset, results, figures, curves, verdicts)
+        figures["segm"], _, _ = _task(coco.scored_objects(truth, "segm"), found, "segm", limit, official, threshold)
+    right, wrong = np.zeros((2, len(results)), bool)
+    right[counts], wrong[counts] = verdicts.right, verdicts.wrong
+    verdicts = verdicts._replace(right=right, wrong=wrong, missed=verdicts.missed[: len(dataset.objects)])
+    return Scores(dataset, results, figures, curves, verdicts, cells)
+
+
+def _class_ranks(dataset: Dataset, results: Results) -> Array:
+    return results.ranks(results.images * (len(dataset.classes) + 1) + results.labels)
 
 
 def _task(
-    dataset: Dataset, results: Results, task: Task, limit: int, official: bool
+    dataset: Dataset, results: Results, task: Task, limit: int, official: bool, threshold: float | None
 ) -> tuple[Figures, Curves, Verdicts]:
-    scorer = coco.evaluator(dataset, results, task, limit)
+    pieces = in_pieces(dataset, results, task)
+    scorer = coco.evaluator(*(pieces or (dataset, results)), task, limit)
     curves = coco.curves_of(scorer)
     if official:
         curves = coco.official_curves(dataset, results, task, limit)
-    verdicts = mistakes.judge(scorer, dataset, results)
+    elif pieces:  # AR1 and AR10 are of a whole image's best detections
+        few = coco.curves_of(coco.evaluator(dataset, results[_class_ranks(dataset, results) < 10], task, limit))
+        curves = curves._replace(recall=np.concatenate([few.recall[..., :2], curves.recall[..., 2:]], -1))
+    verdicts = mistakes.judge(scorer, dataset, results, threshold)
     rows = enumerate(zip(dataset.classes, verdicts.of_classes(dataset, results)), 1)
     listed = {name for _, name in dataset.categories}
     per_class = {name: curves.of_class(label) | counts for label, (name, counts) in rows if name in listed}
     figures = {
         **curves.figures(),
+        **lvis.by_frequency(dataset, per_class),
         "per_class": per_class,
         "threshold": verdicts.threshold,
+        "best_threshold": verdicts.best_threshold,
         "lost": mistakes.lost_ap(scorer),
     }
     return figures, curves, verdicts

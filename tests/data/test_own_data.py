@@ -21,6 +21,7 @@ from rcnn_cli.data.masks import Rle, small_mask
 from rcnn_cli.data.order import MAX_CANVASES, TrainingOrder
 from rcnn_cli.data.pictures import read_picture
 from rcnn_cli.data.resize import fit
+from tests.scenes import TRAIN
 from tests.support import FAMILY, GOLDEN, SHARED, needs_shared, small_coco, words, write_coco
 
 BOX = [10, 10, 30, 20]
@@ -82,12 +83,12 @@ def test_the_catalogue_has_detectrons():
         assert CATALOGUE[name] == (entry["annotation_file"], entry["image_directory"], entry.get("image_prefix", ""))
 
 
-def test_a_fixed_tenth_is_held_out_whatever_the_order_and_eval_finds_it_again(rcnn, quick):
+def test_a_fixed_tenth_is_held_out_whatever_the_order_and_eval_finds_it_again(rcnn):
     coco, held = split(30, "p"), []
     for name in ("forwards", "backwards"):
         write_coco(Path(name), coco)
         assert (
-            "a fixed tenth (3 images)" in rcnn(*quick, "--data", name, "-o", f"{name}-run", "TEST.SCORE_THRESH=0").err
+            "a fixed tenth (3 images)" in rcnn(*TRAIN, "--data", name, "-o", f"{name}-run", "TEST.SCORE_THRESH=0").err
         )
         scored = rcnn(
             "eval", f"{name}-run", "--data", shutil.move(name, f"{name}-moved"), "-o", "scored", "--json"
@@ -201,7 +202,7 @@ def test_the_number_of_classes_is_the_datas(rcnn, quick):
 
 def test_masks_and_proposals_that_are_not_there_are_refused_by_name(rcnn, quick, shapes):
     data = write_coco(Path("data"), split(3, "p"))
-    assert "MODEL.MASK_ON needs masks" in rcnn(*quick, "--data", data, *words(FAMILY["mask"]), status=2).err
+    assert "MODEL.MASK_ON needs masks" in rcnn(*TRAIN, "--data", data, *words(FAMILY["mask"]), status=2).err
     assert "TRAIN.PROPOSAL_FILES needs one file" in rcnn(*quick, *words(FAMILY["fast"]), status=2).err
     rcnn(*quick, *words(FAMILY["rpn"]), "-o", "rpn")
     rcnn("eval", "rpn", "--data", shapes / "train.json", "-o", "p")
@@ -270,10 +271,10 @@ def test_under_a_tenth_of_cocos_training_pixels_are_padding():
     assert len({plan.canvas for plan in plans}) <= MAX_CANVASES + 3
 
 
-def test_other_json_and_our_own_results_in_the_folder_do_not_confuse_it(rcnn, quick):
+def test_other_json_and_our_own_results_in_the_folder_do_not_confuse_it(rcnn):
     write_coco(Path("data"), split(4, "p"), "export.json")
     Path("data/train_config.json").write_text("{}")
-    rcnn(*quick, "--data", "data", "-o", "data/train_run")
+    rcnn(*TRAIN, "--data", "data", "-o", "data/train_run")
     rcnn("eval", "data/train_run", "-o", "data/eval")
     assert check(rcnn, "--data", "data")[0]["train"]["images"] == 3
 

@@ -22,6 +22,7 @@ from torch.testing import assert_close
 
 from rcnn_cli.engine.recorder import Recorder
 from rcnn_cli.engine.run_folder import RunFolder
+from tests.scenes import TRAIN
 from tests.support import ROOT, log_of, small_coco, start, write_coco
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these look at processes through /proc")
@@ -168,7 +169,7 @@ def test_state_is_saved_by_time_too(rcnn, quick):
 
 def test_an_image_that_disappears_is_named_and_the_run_can_go_on(rcnn, quick, shapes, unbroken, monkeypatch):
     data = shutil.copytree(shapes, Path("moved"))
-    arguments, image = [*quick, *LONGER, "--data", data], data / "images" / "train_007.jpg"
+    arguments, image = [*TRAIN, *LONGER, "--data", data], data / "images" / "train_007.jpg"
     ran = interrupted(rcnn, arguments, 2, monkeypatch, lambda: image.rename("aside.jpg"), 1)
     assert "train_007.jpg can no longer be read" in ran.err
     assert "To resume" in ran.err
@@ -298,10 +299,10 @@ def test_under_torchrun_on_two_machines_with_more_processes_than_groups(rcnn, qu
     assert_near("run", "one")
 
 
-def test_a_process_that_dies_ends_them_all_and_one_with_only_background_holds_up_none(quick, tmp_path):
+def test_a_process_that_dies_ends_them_all_and_one_with_only_background_holds_up_none(tmp_path):
     coco = small_coco([[[10, 10, 40, 40]], *[[]] * 7])
     data = ["--data", write_coco(tmp_path, coco), "--val", "annotations.json"]
-    with start(*quick, *GROUPS, *data, "SOLVER.MAX_ITER=5000", "--processes", 2, "-o", "run") as process:
+    with start(*TRAIN, *GROUPS, *data, "SOLVER.MAX_ITER=5000", "--processes", 2, "-o", "run") as process:
         wait_for(lambda: lines_in("run") > 8, process)
         children = [
             pid for pid in children_of(process.pid) if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()

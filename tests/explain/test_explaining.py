@@ -18,6 +18,7 @@ from rcnn_cli.model.rcnn import FasterRcnn
 from rcnn_cli.model.targets import label_anchors, rpn_targets
 from rcnn_cli.ops.anchors import AnchorGrid
 from rcnn_cli.ops.matching import match
+from tests.scenes import TRAIN
 from tests.support import FAMILY, demo_config, small_coco, words, write_coco
 
 
@@ -135,7 +136,7 @@ def test_names_stay_text_in_the_page_the_pictures_and_the_terminal(rcnn, quick):
     data = write_coco(
         Path("data"), small_coco([[[5, 5, 40, 30], [50, 40, 30, 30]]] * 3, prefix="<img src=x>&", names=names)
     )
-    runs = [rcnn(*quick, "--data", data, "--val", data, "-o", "run")]
+    runs = [rcnn(*TRAIN, "--data", data, "--val", data, "-o", "run")]
     runs += [rcnn(command, "--cfg", "demo", "--data", data) for command in ("check", "inspect-anchors", "dump-blobs")]
     assert not any("\x1b" in ran.out + ran.err for ran in runs)
     assert all("[red]$x^$ 猫" in ran.out for ran in runs[:3])

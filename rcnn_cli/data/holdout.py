@@ -1,0 +1,139 @@
+"""Choosing validation images for data that comes with none.
+
+Every image draws a lot from 0 to 1 by its name, and validates if that is under a tenth. No lot depends on another
+image, so adding images moves none into validation. Relatives stay on one side.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from rcnn_cli.data.dataset import Array, Dataset
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.relatives import Kinship, kinships, sequences
+from rcnn_cli.messages import counted
+
+_SHARE = 0.1
+_NEARLY_ALL = 0.8
+_LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)", re.DOTALL)
+
+
+def hold_out(dataset: Dataset, findings: Findings, trained: Array, validated: Array) -> Array:
+    """Which images validate [I]. Those that an earlier run `trained` or `validated` on stay on their side."""
+    if (dataset.object_counts() > 0).sum() > 1:
+        for narrowing, kinship in enumerate(kinships(dataset.images)):
+            is_last = narrowing == 2
+            if not is_last and np.bincount(kinship.groups).max() > _NEARLY_ALL * len(dataset.images):
+                continue
+            lots = np.where(validated, 0, _lots(kinship, prefer_end=is_last))
+            held = _choose(dataset, kinship.groups, lots, trained, keep_classes=not is_last)
+            if held.any():
+                _tell(dataset, findings, held, are_alike=is_last)
+                return held
+    if len(dataset.objects):
+        message = "it has too few different images to split, so scores are on the training images."
+        findings.add("warning", dataset.source, message)
+    return np.zeros(len(dataset.images), bool)
+
+
+def _tell(dataset: Dataset, findings: Findings, held: Array, are_alike: bool) -> None:
+    count = counted(int(held.sum()), "image")
+    message = f"it comes with no validation file, so a fixed tenth ({count}) is held out. --val names one."
+    findings.add("note", dataset.source, message)
+    if are_alike and len(held) >= 10:
+        message = (
+            "its pictures are too alike to be split apart, like the frames of one clip, so its scores may be too good. "
+            "Give pictures of another scene with --val."
+        )
+        findings.add("warning", dataset.source, message)
+
+
+def _lots(kinship: Kinship, prefer_end: bool) -> Array:
+    """With `prefer_end`, a single numbered sequence gives up its last tenth, which has the fewest close neighbours."""
+    lots = np.array([_lot(family.rpartition("/")[2]) for family in kinship.families])
+    if prefer_end:
+        rows = max(sequences(kinship.families).values(), key=len, default=np.zeros(0, int))
+        if len(rows) > _NEARLY_ALL * len(lots):
+            lots[rows] = 1 - (np.arange(len(rows)) + 0.5) / len(rows)
+    return lots
+
+
+def _lot(name: str) -> float:
+    """Uniform from 0 to 1. Of ten names that differ only in a number's last digit, exactly one draws under a tenth."""
+    if numbered := _LAST_NUMBER.fullmatch(name):
+        decade, digit = divmod(int(numbered[2]), 10)
+        return (_uniform(f"{numbered[1]}{decade}{numbered[3]}") + digit / 10) % 1
+    return _uniform(name)
+
+
+def _uniform(text: str) -> float:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:6]) / 2**48
+
+
+def _group_lots(groups: Array, lots: Array) -> Array:
+    """For each image, its group's highest lot, so that a new relative can only move a group into training.
+
+    Where most images have a look-alike, that would leave little to validate on, and a group takes its first image's.
+    """
+    highest = np.zeros(len(lots))
+    np.maximum.at(highest, groups, lots)
+    is_enough = 2 * (highest[groups] < _SHARE).sum() >= (lots[groups] < _SHARE).sum() - 4
+    return np.asarray((highest if is_enough else lots)[groups])
+
+
+def _choose(dataset: Dataset, groups: Array, lots: Array, trained: Array, keep_classes: bool) -> Array:
+    """The groups that drew under a tenth, and the next lowest if those have no object. At most half of the images."""
+    lots = _group_lots(groups, lots)
+    by_lot = np.lexsort((groups, lots))
+    by_lot = by_lot[~np.isin(groups[by_lot], groups[trained])]
+    members = np.split(by_lot, np.flatnonzero(np.diff(groups[by_lot])) + 1) if len(by_lot) else []
+    for must_spare in (True,) if keep_classes else (True, False):
+        held, has_objects = np.zeros(len(groups), bool), False
+        room, left = len(groups) // 2, _class_counts(dataset, None)
+        for rows in members:
+            is_drawn = lots[rows[0]] < _SHARE
+            if has_objects and not is_drawn:
+                break
+            taken = _class_counts(dataset, rows)
+            is_spare = (left > taken)[taken > 0].all() if must_spare else left.sum() > taken.sum()
+            if is_spare and len(rows) <= room and (is_drawn or taken.any()):
+                held[rows] = True
+                room, left, has_objects = room - len(rows), left - taken, has_objects or bool(taken.any())
+        if has_objects:
+            return held
+    return np.zeros(len(groups), bool)
+
+
+def _class_counts(dataset: Dataset, rows: Array | None) -> Array:
+    """The number of objects to learn of each class, in the images of `rows` or in all."""
+    parts = [dataset.objects] if rows is None else [dataset.objects_of(row) for row in rows.tolist()]
+    labels = np.concatenate([part.labels[~part.is_crowd] for part in parts])
+    return np.bincount(labels, minlength=len(dataset.classes) + 1)
+
+
+def hold_out_by_name(dataset: Dataset) -> Array:
+    """The choice of a run that stored no split, which has to be made again as it was: a tenth by their names' hash."""
+    lots = np.array([hashlib.sha256(name.encode()).hexdigest() for name in dataset.images.names.tolist()])
+    annotated = dataset.object_counts() > 0
+    held = np.zeros(len(lots), bool)
+    if annotated.sum() < 2:
+        return held
+    total = max(1, round(len(lots) / 10))
+    of_annotated = max(1, round(total * annotated.mean()))
+    for kind, count in ((annotated, of_annotated), (~annotated, total - of_annotated)):
+        drawn = np.flatnonzero(kind)[np.argsort(lots[kind], kind="stable")]
+        held[list(islice(_spare(dataset, drawn), count)) or drawn[:count]] = True
+    return held
+
+
+def _spare(dataset: Dataset, images: Array) -> Iterator[int]:
+    """Those of `images` that can go, one after another, without taking the last of some class with them."""
+    left = np.bincount(dataset.objects.labels, minlength=len(dataset.classes) + 1)
+    for image in images.tolist():
+        taken = np.bincount(dataset.objects_of(image).labels, minlength=len(left))
+        if (left > taken)[taken > 0].all():
+            left -= taken
+            yield image

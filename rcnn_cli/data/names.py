@@ -1,0 +1,78 @@
+"""File names as people and tools write them: their parts, their words, and the split that they stand for."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+SplitName = Literal["train", "val", "test"]
+
+_SPLIT_WORDS: dict[SplitName, str] = {
+    "train": "train|training|trainval",
+    "val": "val|valid|validate|validation|minival|eval|evaluation|dev",
+    "test": "test|testing|testdev",
+}
+_FILLER = (
+    "coco|lvis|v|my|set|data|dataset|split|annotations?|anns?|instances|labels|gt|"
+    "images?|imgs?|pictures|photos|frames|jpegimages"
+)
+_SPLITS = {split: re.compile(f"({_FILLER})?({some})({_FILLER})?") for split, some in _SPLIT_WORDS.items()}
+
+
+def user_path(name: str | Path) -> Path:
+    """With a leading `~` expanded, unless it is part of the name, as in `~draft.json`."""
+    return Path(name if os.path.lexists(name) else os.path.expanduser(name))  # noqa: PTH111 (Path's own would raise)
+
+
+def path_parts(name: str) -> tuple[str, ...]:
+    """The folders and the file of a name from any system."""
+    parts = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
+    return tuple(part for part in parts if part not in ("", "."))
+
+
+def without_local_folders(name: str) -> str:
+    """Only the last part of a name that says where on some machine it lay, for a page that may be passed around."""
+    is_local = re.match(r"[/\\~]|[A-Za-z][A-Za-z0-9+.-]*:", name) or ".." in path_parts(name)
+    return "".join(path_parts(name)[-1:]) if is_local else name
+
+
+def words(name: str) -> list[str]:
+    """`myValSet_2` gives my, val and set. `train_val` and `test-dev` are one word each."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall("[a-z]+", re.sub(r"(?<=train)[\W_](?=val\b)|(?<=test)[\W_](?=dev)", "", spaced))
+
+
+def split_mentioned(name: str) -> SplitName | None:
+    """The split that the last such word of `name` stands for: `val` for `train_tracks_val`."""
+    for word in reversed(words(name)):
+        for split, pattern in _SPLITS.items():
+            if pattern.fullmatch(word):
+                return split
+    return None
+
+
+def split_named(name: str) -> SplitName | None:
+    """The split that `name` stands for if it says nothing else: `valset` and `instances_val2017` do, but neither
+    `val_preview` nor `test1`."""
+    others = [word for word in words(name) if not re.fullmatch(_FILLER, word)]
+    is_numbered = re.search(r"\d", re.sub(r"(19|20)\d\d|v\d+(\.\d+)?", "", name))
+    return split_mentioned(name) if len(others) == 1 and not is_numbered else None
+
+
+def match_names(wanted: Iterable[str], listed: Iterable[str]) -> dict[str, list[int]]:
+    """For each `wanted` path, the places in `listed` of the longest name that it ends with, or else of the names that
+    end with it, or else of those with its last part."""
+    whole, endings = defaultdict(list), defaultdict(list)
+    for place, name in enumerate(map(path_parts, listed)):
+        whole[name].append(place)
+        for start in range(1, len(name)):
+            endings[name[start:]].append(place)
+
+    def places(path: tuple[str, ...]) -> list[int]:
+        tails = [path[start:] for start in range(len(path))]
+        return next((index[tail] for index in (whole, endings) for tail in tails if tail in index), [])
+
+    return {path: places(path_parts(path)) for path in wanted}

@@ -1,0 +1,64 @@
+"""Holding training data against validation data: what they share, and the classes that one of them lacks."""
+
+import os
+
+import numpy as np
+
+from rcnn_cli.data.dataset import Array, Dataset, Images
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.pictures import read_picture
+from rcnn_cli.data.relatives import grouped, identical, merged, near_duplicates, source_names
+
+SHARED = "identical to a training image"
+TOO_GOOD = "Its scores will be too good."
+
+
+def without_leaks(train: Dataset, val: Dataset, findings: Findings) -> Dataset:
+    """`train` without the pictures that `val` has too. Those that are only much alike are reported."""
+    count = len(train.images)
+    images = Images.joined([train.images, val.images])
+    alike = near_duplicates(images)
+    same = _identical_in_any_format(images, alike, count)
+    in_val, in_train = np.isin(same[:count], same[count:]), np.isin(same[count:], same[:count])
+    if in_val.all():  # the same set twice, which is how people check that a model can learn at all
+        return train
+    findings.group(
+        "warning", val.source, val.images.names[in_train], "image", SHARED, "That copy is left out of training."
+    )
+    names = zip(images.names.tolist(), source_names(images))
+    copies = grouped([source.rpartition("/")[2] if ".rf." in name else row for row, (name, source) in enumerate(names)])
+    related = merged(alike, copies)
+    twins = dict(zip(related[:count][~in_val].tolist(), train.images.names[~in_val].tolist()))
+    pairs = [
+        f"{name} like {twins[group]}"
+        for name, group in zip(val.images.names.tolist(), related[count:].tolist())
+        if group in twins
+    ]
+    fix = "Its scores may be too good: keep such near-duplicates in one split."
+    findings.group("warning", val.source, pairs, "image", "nearly identical to a training image", fix)
+    return train.with_images(~in_val)
+
+
+def _identical_in_any_format(images: Images, alike: Array, count: int) -> Array:
+    """Checksums miss a JPEG that was saved again as a PNG, so look-alikes in different formats are decoded in full."""
+    formats = np.array([os.path.splitext(path)[1].lower() for path in images.paths.tolist()])  # noqa: PTH122 (bytes)
+    in_both = np.intersect1d(alike[:count], alike[count:])
+    suspects = np.isin(alike, np.intersect1d(in_both, alike[formats != formats[alike]]))
+    keys: list[object] = list(range(len(images)))
+    for row in np.flatnonzero(suspects).tolist():
+        if not (picture := read_picture(images.paths[row], images.upright[row])).is_deep:
+            keys[row] = picture.size, picture.digest()
+    return merged(identical(images), grouped(keys))
+
+
+def compare_classes(train: Dataset, val: Dataset, findings: Findings, held_out: bool) -> None:
+    learnt, scored = (set(each.with_objects(~each.objects.is_crowd).annotated_classes()) for each in (train, val))
+    unlearnt = sorted(scored.intersection(train.classes) - learnt)
+    what = "annotated only in the validation data"
+    findings.group("warning", train.source, unlearnt, "class", what, "They cannot be learnt.")
+    only_crowds = sorted(set(train.annotated_classes()) - learnt)
+    fix = "They cannot be learnt. If those are single objects, set their `iscrowd` to 0."
+    findings.group("warning", train.source, only_crowds, "class", "annotated only as crowds", fix)
+    if scored:
+        what, outcome = "with no object to validate on", "They have no score, and no say in which weights are best."
+        findings.group("note" if held_out else "warning", val.source, sorted(learnt - scored), "class", what, outcome)

@@ -1,0 +1,12 @@
+"""What `rcnn eval` is asked for, whether it scores a model or a file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+
+class ScoringOptions(NamedTuple):
+    data: Sequence[Path]  # empty for the config's own
+    run: str | None  # the model or config that was named, which may be a run's and so bring its split
+    official: bool
+    threshold: float | None  # where precision and recall are taken; None for the best F1

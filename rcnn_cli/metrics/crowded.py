@@ -1,0 +1,65 @@
+"""Scoring a crowded image in pieces.
+
+The scorer holds the IoU of every detection with every object of an image, which for 20,000 of each is 3.2 GB. But a
+detection can only be matched with an object that it overlaps, so each cluster of those can be scored as an image of its
+own, with the same outcome.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from hotcoco import mask as rle_ops
+
+from rcnn_cli.data.dataset import TEXT, Array, Dataset
+from rcnn_cli.data.relatives import linked
+from rcnn_cli.data.results import Results
+from rcnn_cli.metrics.coco import Task, image_ids, true_masks
+
+MOST_PAIRS = 4_000_000  # of a detection and an object, held at once
+_MATCH, _NEAR_MISS = 0.5, 0.1  # the least IoU of each
+
+
+def in_pieces(dataset: Dataset, results: Results, task: Task) -> tuple[Dataset, Results] | None:
+    """The same objects and detections in the same order, on more images. None if no image is crowded.
+
+    Equal scores are told apart by image, so the scores become ranks.
+    """
+    count = len(dataset.images)
+    crowded = np.flatnonzero(dataset.object_counts() * np.bincount(results.images, minlength=count) > MOST_PAIRS)
+    if not len(crowded):
+        return None
+    sources, of_objects, of_results = list(range(count)), dataset.objects.images.copy(), results.images.copy()
+    for image in crowded.tolist():
+        objects, found = np.flatnonzero(dataset.objects.images == image), np.flatnonzero(results.images == image)
+        clusters = _clusters(replace(dataset, objects=dataset.objects[objects]), results[found], task)
+        pieces = np.unique(clusters, return_inverse=True)[1]
+        of_objects[objects], of_results[found] = np.split(len(sources) + pieces, [len(objects)])
+        sources += [image] * (pieces.max() + 1)
+    images = replace(dataset.images[np.array(sources)], ids=np.arange(len(sources)).astype(TEXT))
+    ranks = np.argsort(np.lexsort((image_ids(dataset)[results.images], -results.scores)))
+    return (
+        replace(dataset, images=images, objects=replace(dataset.objects, images=of_objects)),
+        replace(results, images=of_results, scores=1 - ranks / len(ranks)),
+    )
+
+
+def _clusters(dataset: Dataset, results: Results, task: Task) -> Array:
+    """A grouping of one image's objects, followed by its detections."""
+    objects = dataset.objects
+    truth: Any = true_masks(dataset) if task == "segm" else objects.boxes_xywh
+    groups = np.arange(len(objects) + len(results))
+    step = max(1, MOST_PAIRS // len(objects))
+    for start in range(0, len(results), step):
+        some = results[start : start + step]
+        found: Any = some.rles(dataset.images.frames) if task == "segm" else some.boxes_xywh
+        ious = np.asarray(rle_ops.iou(found, truth, objects.is_crowd.astype(int).tolist()))
+        links = ious >= _MATCH
+        # What kind of mistake a detection is depends on its closest object: of its own class, if one is near.
+        of_class = ious * (some.labels[:, None] == objects.labels)
+        closest = np.where(of_class.max(1) >= _NEAR_MISS, of_class.argmax(1), ious.argmax(1))
+        rows = np.arange(len(some))
+        links[rows, closest] |= ious[rows, closest] >= _NEAR_MISS
+        detections, partners = np.nonzero(links)
+        groups = linked(groups, len(objects) + start + detections, partners)
+    return groups
