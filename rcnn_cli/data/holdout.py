@@ -18,32 +18,35 @@ from rcnn_cli.messages import counted
 
 _SHARE = 0.1
 _NEARLY_ALL = 0.8
+_BY_CHANCE = 4  # images
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)", re.DOTALL)
 
 
 def hold_out(dataset: Dataset, findings: Findings, trained: Array, validated: Array) -> Array:
     """Which images validate [I]. Those that an earlier run `trained` or `validated` on stay on their side."""
-    if (dataset.object_counts() > 0).sum() > 1:
-        for narrowing, kinship in enumerate(kinships(dataset.images)):
-            is_last = narrowing == 2
-            if not is_last and np.bincount(kinship.groups).max() > _NEARLY_ALL * len(dataset.images):
-                continue
-            lots = np.where(validated, 0, _lots(kinship, prefer_end=is_last))
-            held = _choose(dataset, kinship.groups, lots, trained, keep_classes=not is_last)
-            if held.any():
-                _tell(dataset, findings, held, are_alike=is_last)
-                return held
+    ideas = kinships(dataset.images) if (dataset.object_counts() > 0).sum() > 1 else []
+    for kinship in ideas:
+        is_last = kinship is ideas[-1]
+        if not is_last and np.bincount(kinship.groups).max() > _NEARLY_ALL * len(dataset.images):
+            continue
+        lots = _group_lots(kinship.groups, np.where(validated, 0, _lots(kinship, prefer_end=is_last)))
+        held = _choose(dataset, kinship.groups, lots, trained, keep_classes=True)
+        if is_last and not held.any():
+            held = _choose(dataset, kinship.groups, lots, trained, keep_classes=False)
+        if held.any():
+            _tell(dataset, findings, held, widest=ideas[0].groups)
+            return held
     if len(dataset.objects):
         message = "it has too few different images to split, so scores are on the training images."
         findings.add("warning", dataset.source, message)
     return np.zeros(len(dataset.images), bool)
 
 
-def _tell(dataset: Dataset, findings: Findings, held: Array, are_alike: bool) -> None:
+def _tell(dataset: Dataset, findings: Findings, held: Array, widest: Array) -> None:
     count = counted(int(held.sum()), "image")
     message = f"it comes with no validation file, so a fixed tenth ({count}) is held out. --val names one."
     findings.add("note", dataset.source, message)
-    if are_alike and len(held) >= 10:
+    if np.isin(widest[held], widest[~held]).any():
         message = (
             "its pictures are too alike to be split apart, like the frames of one clip, so its scores may be too good. "
             "Give pictures of another scene with --val."
@@ -80,31 +83,29 @@ def _group_lots(groups: Array, lots: Array) -> Array:
     """
     highest = np.zeros(len(lots))
     np.maximum.at(highest, groups, lots)
-    is_enough = 2 * (highest[groups] < _SHARE).sum() >= (lots[groups] < _SHARE).sum() - 4
-    return np.asarray((highest if is_enough else lots)[groups])
+    strict, lenient = ((each[groups] < _SHARE).sum() for each in (highest, lots))
+    return np.asarray((lots if lenient > 2 * strict + _BY_CHANCE else highest)[groups])
 
 
 def _choose(dataset: Dataset, groups: Array, lots: Array, trained: Array, keep_classes: bool) -> Array:
-    """The groups that drew under a tenth, and the next lowest if those have no object. At most half of the images."""
-    lots = _group_lots(groups, lots)
+    """The groups that drew under a tenth, and the next lowest if those have no object. At most half of the images.
+
+    With `keep_classes`, no group goes that has the last objects of a class.
+    """
     by_lot = np.lexsort((groups, lots))
     by_lot = by_lot[~np.isin(groups[by_lot], groups[trained])]
-    members = np.split(by_lot, np.flatnonzero(np.diff(groups[by_lot])) + 1) if len(by_lot) else []
-    for must_spare in (True,) if keep_classes else (True, False):
-        held, has_objects = np.zeros(len(groups), bool), False
-        room, left = len(groups) // 2, _class_counts(dataset, None)
-        for rows in members:
-            is_drawn = lots[rows[0]] < _SHARE
-            if has_objects and not is_drawn:
-                break
-            taken = _class_counts(dataset, rows)
-            is_spare = (left > taken)[taken > 0].all() if must_spare else left.sum() > taken.sum()
-            if is_spare and len(rows) <= room and (is_drawn or taken.any()):
-                held[rows] = True
-                room, left, has_objects = room - len(rows), left - taken, has_objects or bool(taken.any())
-        if has_objects:
-            return held
-    return np.zeros(len(groups), bool)
+    held, has_objects = np.zeros(len(groups), bool), False
+    room, left = len(groups) // 2, _class_counts(dataset, None)
+    for rows in np.split(by_lot, np.flatnonzero(np.diff(groups[by_lot])) + 1) if len(by_lot) else []:
+        is_drawn = lots[rows[0]] < _SHARE
+        if has_objects and not is_drawn:
+            break
+        taken = _class_counts(dataset, rows)
+        is_spare = (left > taken)[taken > 0].all() if keep_classes else left.sum() > taken.sum()
+        if is_spare and len(rows) <= room and (is_drawn or taken.any()):
+            held[rows] = True
+            room, left, has_objects = room - len(rows), left - taken, has_objects or bool(taken.any())
+    return held & has_objects
 
 
 def _class_counts(dataset: Dataset, rows: Array | None) -> Array:

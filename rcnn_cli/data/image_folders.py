@@ -10,7 +10,8 @@ from rcnn_cli.data.layouts import Source, subfolders
 from rcnn_cli.data.names import path_parts, split_mentioned, split_named, words
 from rcnn_cli.messages import InputError, first_few
 
-_FOR_PICTURES = ("images", "image", "imgs", "img", "jpegimages", "data", "coco")  # the likeliest first
+_ONLY_FOR_PICTURES = ("images", "image", "imgs", "img", "jpegimages")
+_FOR_PICTURES = (*_ONLY_FOR_PICTURES, "data", "coco")  # the likeliest first
 _SAMPLE = 50
 
 
@@ -63,7 +64,7 @@ def _candidates(source: Source, beside: Path) -> tuple[list[Path], list[Path]]:
     own = [folder for folder in inside if folder.name == subset and folder not in roots]
     own += [folder for folder in inside if split and split_named(folder.name) == split]
     mentioning = [folder for folder in inside if split and split_mentioned(folder.name) == split]
-    if any(folder.name.lower() in _FOR_PICTURES[:5] for folder in general if folder not in roots):
+    if any(folder.name.lower() in _ONLY_FOR_PICTURES for folder in general if folder not in roots):
         mentioning = [folder for folder in mentioning if folder.parent not in roots]
 
     def with_inner(folders: list[Path]) -> list[Path]:

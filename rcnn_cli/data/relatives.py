@@ -4,8 +4,7 @@ A grouping is an array [I] that gives each image the row of the first image of i
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -110,28 +109,34 @@ class Kinship(NamedTuple):
     families: list[str]  # for each image, a name that it shares with those of its relatives that their names show
 
 
-def kinships(images: Images) -> Iterator[Kinship]:
+def kinships(images: Images) -> list[Kinship]:
     """Ever narrower ideas of who is related: frames of a clip, then pictures that look alike, then only copies."""
     sources = source_names(images)
     copies = merged(identical(images), grouped(sources))
-    alike = merged(copies, near_duplicates(images))
-    clips = np.array(sources, TEXT)
     looks = Looks.of(images.thumbnails)
-    left, right = [], []
-    for prefix, rows in sequences(sources).items():
+    numbered = sequences(sources)
+    alike = merged(copies, near_duplicates(images))
+    steps, left, right = {}, [np.zeros(0, int)], [np.zeros(0, int)]
+    for prefix, rows in numbered.items():
         likeness = looks.at(rows).likeness()
-        for (one, other), is_next in zip(pairwise(rows.tolist()), likeness >= _NEXT_FRAME):
-            if is_next:
-                left.append(one)
-                right.append(other)
-        between_sources = likeness[copies[rows[1:]] != copies[rows[:-1]]]
-        if _names_a_clip(prefix) or (len(between_sources) and np.median(between_sources) >= _TYPICAL_OF_A_CLIP):
-            clips[rows] = prefix.replace("/", " ")
-    alike = linked(alike, np.array(left, np.int64), np.array(right, np.int64))
-    families = np.where(images.videos == "", clips, "video " + images.videos).tolist()
-    yield Kinship(merged(alike, grouped(families)), families)
-    yield Kinship(alike, sources)
-    yield Kinship(copies, sources)
+        steps[prefix] = likeness[copies[rows[1:]] != copies[rows[:-1]]]
+        left.append(rows[1:][likeness >= _NEXT_FRAME])
+        right.append(rows[:-1][likeness >= _NEXT_FRAME])
+    alike = linked(alike, np.concatenate(left), np.concatenate(right))
+    families = np.array(sources, TEXT)
+    for prefix in _clips(steps):
+        families[numbered[prefix]] = prefix.replace("/", " ")
+    clips = np.where(images.videos == "", families, "video " + images.videos).tolist()
+    return [Kinship(merged(alike, grouped(clips)), clips), Kinship(alike, sources), Kinship(copies, sources)]
+
+
+def _clips(steps: dict[str, Array]) -> list[str]:
+    """Which sequences are clips, given how alike each one's successive pictures are. If most look so, all are."""
+    verdicts = {
+        prefix: bool(np.median(likeness) >= _TYPICAL_OF_A_CLIP) for prefix, likeness in steps.items() if len(likeness)
+    }
+    all_are = 2 * sum(verdicts.values()) > len(verdicts) > 2
+    return [prefix for prefix in steps if all_are or verdicts.get(prefix) or _names_a_clip(prefix)]
 
 
 def _names_a_clip(prefix: str) -> bool:

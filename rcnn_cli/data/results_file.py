@@ -104,8 +104,12 @@ class ResultsFile:
         by_id = {key(id): by_name[name] for id, name in dataset.categories}
         labels = look_up([row.category_id for row in self.rows], by_id)
         names = [row.name or row.category_name for row in self.rows]
-        is_named = np.array([isinstance(name, str) for name in names], bool)
-        labels[is_named] = [by_name.get(name, -1) for name in names if isinstance(name, str)]
+        # Without a `file_name` beside it, a `name` that is no class's may be of something else.
+        is_named = np.array(
+            [isinstance(name, str) and (name in by_name or bool(row.file_name)) for name, row in zip(names, self.rows)],
+            bool,
+        )
+        labels[is_named] = [by_name.get(names[place], -1) for place in np.flatnonzero(is_named).tolist()]
         level: Level = "warning" if (labels > 0).any() else "error"
         unknown = list(dict.fromkeys(names[place] for place in np.flatnonzero(is_named & (labels < 0))))
         findings.group(level, self.name, unknown, "class", f"that {dataset.source} does not name", "Not scored.")

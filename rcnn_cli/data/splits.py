@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,8 +18,9 @@ from rcnn_cli.data.holdout import hold_out, hold_out_by_name
 from rcnn_cli.data.layouts import split_of, validation_file
 from rcnn_cli.data.names import split_mentioned, user_path
 from rcnn_cli.data.reading import Reader, labelled_as, read_checked, read_training_files
-from rcnn_cli.data.sources import anchored, scoring_settings, source_of
-from rcnn_cli.data.split_checks import SHARED, TOO_GOOD, compare_classes, without_leaks
+from rcnn_cli.data.results import Results
+from rcnn_cli.data.sources import anchored, scoring_settings
+from rcnn_cli.data.split_checks import TOO_GOOD, compare_classes, without_leaks
 from rcnn_cli.data.stored_split import Split
 from rcnn_cli.messages import InputError, counted, log
 
@@ -36,30 +38,31 @@ class Data(NamedTuple):
 
 class ScoredSet(NamedTuple):
     name: str  # as in `TEST.DATASETS`, or HELD_OUT
-    dataset: Dataset  # what is scored
-    whole: Dataset  # what that was taken from
-    split: Split | None = None  # if it is held out
+    whole: Dataset
+    held: Array | None = None  # the images of `whole` that are scored, if not all
+    split: Split | None = None  # which chose them
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.whole if self.held is None else self.whole.with_images(self.held)
 
 
 def read_data(config: Config, findings: Findings, own: Split | None = None, earlier: Split | None = None) -> Data:
     """What training uses. `own` is the split of a run that is resumed, and `earlier` that of the starting weights."""
     config = updated(config, anchored(config))
     train = read_training_files(config, findings)
-    if not config.TEST.DATASETS:
+    if config.TEST.DATASETS:
+        tests = [read_checked(config, "TEST", index, findings) for index in range(len(config.TEST.DATASETS))]
+        data = _cleaned(train, union(tests), config, findings)
+        data = data._replace(train=without_leaks(data.train, tests, findings))
+    else:
         _mention_validation_file(Path(config.TRAIN.DATASETS[0]), findings)
         held = own.sides(train.images)[1] if own and own.held_out else _held_out(train, findings, earlier)
-        train, val = _parted(train, held)
-    else:
-        tests = [read_checked(config, "TEST", index, findings) for index in range(len(config.TEST.DATASETS))]
-        trained = {_file_of(name, config) for name in config.TRAIN.DATASETS}
-        if others := [each for each in tests if Path(each.source).resolve() not in trained]:
-            train = without_leaks(train, union(others), findings)
-        val = union(tests)
-        seen = val.images.names[np.isin(val.images.contents, train.images.contents)]
-        findings.group("warning", val.source, seen, "image", SHARED, TOO_GOOD)
+        data = _cleaned(*_parted(train, held), config, findings)
+    compare_classes(train, data.train, data.val, findings, data.held_out)
     if earlier:
-        _warn_if_trained_on(val, earlier, "the starting weights were", findings)
-    return _cleaned(train, val, config, findings)
+        _warn_if_trained_on(data.val, earlier, "the starting weights were", findings)
+    return data
 
 
 def read_unsplit_run(config: Config, findings: Findings) -> Data:
@@ -69,10 +72,6 @@ def read_unsplit_run(config: Config, findings: Findings) -> Data:
     if config.TEST.DATASETS:
         return _cleaned(train, read_checked(config, "TEST", 0, findings, literal=True), config, findings)
     return _cleaned(*_parted(train, hold_out_by_name(train)), config, findings)
-
-
-def _file_of(name: str, config: Config) -> Path:
-    return source_of(name, config, "TRAIN").annotations.resolve()
 
 
 def _parted(dataset: Dataset, held: Array) -> tuple[Dataset, Dataset]:
@@ -93,8 +92,6 @@ def _held_out(dataset: Dataset, findings: Findings, earlier: Split | None) -> Ar
 
 
 def _cleaned(train: Dataset, val: Dataset, config: Config, findings: Findings) -> Data:
-    held_out = not config.TEST.DATASETS
-    compare_classes(train, val, findings, held_out)
     for dataset in (train, val):
         warn_of_detection_limit(dataset, config.TEST.DETECTIONS_PER_IM, findings)
     val = for_scoring(val, findings) if len(val.objects) else val
@@ -105,7 +102,7 @@ def _cleaned(train: Dataset, val: Dataset, config: Config, findings: Findings) -
             findings.add("error", train.source, "it has no usable boxes to train on.")
         elif val.objects.is_crowd.all():
             findings.add("error", val.source, "it has no boxes to validate on. Give another file with --val.")
-    return Data(train, val, held_out)
+    return Data(train, val, held_out=not config.TEST.DATASETS)
 
 
 def _mention_validation_file(training: Path, findings: Findings) -> None:
@@ -145,8 +142,7 @@ def scored_sets(
         for name in settings.get("TRAIN.DATASETS", ()):
             findings.add("note", name, "not scored: beside data with a validation file, all of it is for training.")
         sets = [
-            ScoredSet(name, dataset := read(config, "TEST", index, findings), dataset)
-            for index, name in enumerate(config.TEST.DATASETS)
+            ScoredSet(name, read(config, "TEST", index, findings)) for index, name in enumerate(config.TEST.DATASETS)
         ]
         # A run may have split a folder whose name makes it look like validation data.
         whole, are_folders = union([each.whole for each in sets]), data and all(user_path(p).is_dir() for p in data)
@@ -167,9 +163,29 @@ def _held_out_set(whole: Dataset, own: Split | None, is_own_data: bool, findings
             message = f"it has only {held.sum():,} of the {counted(len(own.val), 'image')} that the run validated on."
             fix = "" if held.any() else " Give a json with --data to score all of it."
             findings.add("warning" if held.any() else "error", whole.source, message + fix)
-        return ScoredSet(HELD_OUT, whole.with_images(held), whole, own)
-    train, val = _parted(whole, _held_out(whole, findings, own))
-    return ScoredSet(HELD_OUT, val, whole, Split.of(train, val, held_out=True))
+        return ScoredSet(HELD_OUT, whole, held, own)
+    held = _held_out(whole, findings, own)
+    return ScoredSet(HELD_OUT, whole, held if held.any() else None, Split.of(*_parted(whole, held), held_out=True))
+
+
+def held_out_results(
+    scored: ScoredSet, results: Results, is_stored: bool, findings: Findings
+) -> tuple[Dataset, Results]:
+    """The held-out images, and those of a file's `results` on the whole data that are on them."""
+    whole, held = scored.whole, scored.held
+    if held is None:
+        return whole, results
+    covered = np.isin(np.arange(len(held)), results.images)
+    if not is_stored and (covered & ~held).any() and (by_name := hold_out_by_name(whole))[covered].all():
+        held = by_name  # they are of a run that stored no split
+    others, what = whole.images.names[covered & ~held], "with detections, outside the held-out part"
+    if covered[held].mean() > 0.5:
+        findings.group("note", whole.source, others, "image", what, "Not scored. A json in --data is scored whole.")
+    else:
+        fix = "Most of that part has none. Name the run that made them, or give a json to score all of it."
+        findings.group("warning" if covered[held].any() else "error", whole.source, others, "image", what, fix)
+    results = results[held[results.images]]
+    return whole.with_images(held), replace(results, images=(np.cumsum(held) - 1)[results.images])
 
 
 def data_and_split(dataset: Dataset, held_out: bool) -> dict[str, str]:

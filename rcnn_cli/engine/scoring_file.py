@@ -1,10 +1,8 @@
 """Scoring a file of detections, which needs neither a model nor the pictures."""
 
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from rcnn_cli.config.building import Request
 from rcnn_cli.config.schema import Config
@@ -14,11 +12,10 @@ from rcnn_cli.data.dataset import Dataset, union
 from rcnn_cli.data.findings import Findings
 from rcnn_cli.data.image_checks import with_pictures_at_hand
 from rcnn_cli.data.masks import check_masks
-from rcnn_cli.data.results import Results
 from rcnn_cli.data.results_file import ResultsFile
 from rcnn_cli.data.sources import Role, source_of
-from rcnn_cli.data.splits import ScoredSet, data_and_split, scored_sets
-from rcnn_cli.data.stored_split import SPLIT, read_split
+from rcnn_cli.data.splits import data_and_split, held_out_results, scored_sets
+from rcnn_cli.data.stored_split import read_split
 from rcnn_cli.engine.run_split import split_of_run
 from rcnn_cli.engine.scoring_options import ScoringOptions
 from rcnn_cli.explain.report import write_report
@@ -34,16 +31,16 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
         raise InputError("Give the annotations to score against with --data.")
     file = ResultsFile(path)
     own = split_of_run(options.run, options.data, request.typed)
-    if own is None and (path.parent / SPLIT).is_file() and (path.parent / ".rcnn-files").is_file():
-        own = read_split(path.parent)  # `rcnn eval` leaves it beside its detections
+    with suppress(InputError):
+        own = own or read_split(path.parent)  # `rcnn eval` leaves it beside its detections
     sets = scored_sets(config, options.data, request.typed, own, findings, partial(_read, file.has_masks))
-    whole, dataset = (union([getattr(each, part) for each in sets]) for part in ("whole", "dataset"))
+    dataset = union([each.whole for each in sets])
     with_masks = file.has_masks and bool(dataset.images.sizes.all() and dataset.objects.masks.lengths.any())
     if file.has_masks and not with_masks:
         findings.add("note", dataset.source, "it lacks masks or image sizes, so only the detections' boxes are scored.")
-    results = file.on(whole, findings, with_masks)
+    results = file.on(dataset, findings, with_masks)
     if sets[0].split:
-        results = _of_held_out(results, sets[0], file.name, findings)
+        dataset, results = held_out_results(sets[0], results, own is not None, findings)
     dataset = for_scoring(dataset, findings)
     limit = detection_limit(dataset, config.TEST.DETECTIONS_PER_IM)
     warn_of_detection_limit(dataset, limit, findings)
@@ -65,23 +62,3 @@ def _read(with_masks: bool, config: Config, role: Role, index: int, findings: Fi
         findings.found += [] if of_masks.errors else of_masks.found  # with no masks at all, the boxes are still scored
     # The report shows the pictures, and a split depends on them.
     return with_pictures_at_hand(dataset, source, config.EXIF, decode=role == "TRAIN")
-
-
-def _of_held_out(results: Results, held: ScoredSet, name: str, findings: Findings) -> Results:
-    """`results` on the whole data, as results on its held-out images."""
-    whole, part = held.whole.images, held.dataset.images
-    places = {image: row for row, image in enumerate(zip(part.ids.tolist(), part.names.tolist()))}
-    rows = np.array([places.get(image, -1) for image in zip(whole.ids.tolist(), whole.names.tolist())], np.int64)
-    others = np.setdiff1d(results.images, np.flatnonzero(rows >= 0))
-    what = f"with detections that the held-out part of {held.whole.source} lacks"
-    if len(others) and not np.isin(np.flatnonzero(rows >= 0), results.images).mean() > 0.5:
-        fix = "They seem to be of another split. Name the run that made them, or give a json to score all of it."
-        findings.group(
-            "error" if len(others) <= 2 * len(part) else "warning", name, whole.names[others], "image", what, fix
-        )
-    else:
-        findings.group(
-            "note", name, whole.names[others], "image", what, "Not scored. A json given to --data is scored whole."
-        )
-    results = replace(results, images=rows[results.images])
-    return results[results.images >= 0]

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from rcnn_cli.config.building import Request
+from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.box_checks import for_scoring, warn_of_detection_limit
 from rcnn_cli.data.dataset import Dataset, union
@@ -44,6 +45,9 @@ def score_model(
     sets = scored_sets(config, options.data, request.typed, own, findings, read_checked)
     datasets = [_for_model(each.dataset, weights, config, findings) for each in sets]
     findings.report()
+    key = "RETINANET.INFERENCE_TH" if config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
+    if options.threshold is not None and options.threshold < (least := flatten(config)[key]):
+        log.warning(f"The model gives no detection under {key} ({least:g}). Lower that too, to score at --threshold.")
     runtime = start_runtime(hardware)
     scored, figures, unmet = [], {}, []
     for place, (each, dataset) in enumerate(zip(sets, datasets), 1):

@@ -70,8 +70,16 @@ def evaluator(dataset: Dataset, results: Results, task: Task, limit: int) -> hot
     return scorer
 
 
-def curves_of(scorer: Any) -> Curves:
+def curves_of(scorer: hotcoco.COCOeval) -> Curves:
+    """Precision is kept for the last limit alone. It is nearly all of the memory that a class takes."""
     scorer.evaluate()
+    recall_points, scorer.params.rec_thrs = scorer.params.rec_thrs, [0.0]
+    recall = _accumulated(scorer).recall
+    scorer.params.rec_thrs, scorer.params.max_dets = recall_points, scorer.params.max_dets[-1:]
+    return Curves(_accumulated(scorer).precision, recall)
+
+
+def _accumulated(scorer: Any) -> Curves:
     scorer.accumulate()
     arrays = scorer.eval
     return Curves(arrays["precision"], arrays["recall"])
@@ -107,7 +115,8 @@ def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) 
     with contextlib.redirect_stdout(io.StringIO()):
         scorer = COCOeval(index(truth), index(found), task)
         scorer.params.maxDets = _limits(limit)
-        return curves_of(scorer)
+        scorer.evaluate()
+        return _accumulated(scorer)
 
 
 def image_ids(dataset: Dataset) -> Array:

@@ -56,6 +56,7 @@ def _clusters(dataset: Dataset, results: Results, task: Task) -> Array:
         ious = np.asarray(rle_ops.iou(found, truth, objects.is_crowd.astype(int).tolist()))
         links = ious >= _MATCH
         # What kind of mistake a detection is depends on its closest object: of its own class, if one is near.
+        ious[:, objects.is_crowd] = 0
         of_class = ious * (some.labels[:, None] == objects.labels)
         closest = np.where(of_class.max(1) >= _NEAR_MISS, of_class.argmax(1), ious.argmax(1))
         rows = np.arange(len(some))

@@ -85,6 +85,8 @@ def test_the_catalogue_has_detectrons():
 
 def test_a_fixed_tenth_is_held_out_whatever_the_order_and_eval_finds_it_again(rcnn):
     coco, held = split(30, "p"), []
+    for number, image in enumerate(coco["images"]):
+        image["file_name"] = f"p{number}.png"
     for name in ("forwards", "backwards"):
         write_coco(Path(name), coco)
         assert (

@@ -131,7 +131,7 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
-def test_names_stay_text_in_the_page_the_pictures_and_the_terminal(rcnn, quick):
+def test_names_stay_text_in_the_page_the_pictures_and_the_terminal(rcnn):
     names = ["<script>alert(1)</script>", "[red]$x^$ 猫 {{7*7}}\x1b[2J"]
     data = write_coco(
         Path("data"), small_coco([[[5, 5, 40, 30], [50, 40, 30, 30]]] * 3, prefix="<img src=x>&", names=names)
