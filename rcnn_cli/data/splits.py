@@ -57,7 +57,7 @@ def read_data(config: Config, findings: Findings, own: Split | None = None, earl
         data = data._replace(train=without_leaks(data.train, tests, findings))
     else:
         _mention_validation_file(Path(config.TRAIN.DATASETS[0]), findings)
-        held = own.sides(train.images)[1] if own and own.held_out else _held_out(train, findings, earlier)
+        held = own.held(train.images) if own and own.held_out else _held_out(train, findings, earlier)
         data = _cleaned(*_parted(train, held), config, findings)
     compare_classes(train, data.train, data.val, findings, data.held_out)
     if earlier:

@@ -49,6 +49,11 @@ class Split(msgspec.Struct, frozen=True):
             side[unknown] = [name in lost for name in names]
         return trained, validated
 
+    def held(self, images: Images) -> Array:
+        """Which of `images` were kept from training: none, if there were too few to split."""
+        trained, validated = self.sides(images)
+        return validated & ~(trained & validated).any()
+
     def describes(self, images: Images) -> bool:
         """Whether `images` are the data that was split, and not other pictures with the same names."""
         trained, validated = self.same_pixels(images) if images.contents.any() else self.sides(images)

@@ -74,7 +74,7 @@ def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config,
 
     moved = updated(stored, {name: value for name, value in flatten(asked).items() if name in PLACES})
     findings = Findings()
-    if has_split(about):  # a run that was killed before it wrote that chooses again, and the checksums tell if alike
+    if has_split(about):  # if the file is lost, the choice is made again, and the checksums prove it
         data = read_data(moved, findings, read_split(folder.path) if (folder.path / SPLIT).exists() else None)
     else:
         data = read_unsplit_run(moved, findings)

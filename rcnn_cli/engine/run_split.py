@@ -12,7 +12,7 @@ from rcnn_cli.data.fingerprints import coarse_fingerprint, fingerprint
 from rcnn_cli.data.names import user_path
 from rcnn_cli.data.sources import data_settings
 from rcnn_cli.data.splits import Data, read_unsplit_run
-from rcnn_cli.data.stored_split import Split, read_split
+from rcnn_cli.data.stored_split import SPLIT, Split, read_split
 from rcnn_cli.files.reading import read_json
 from rcnn_cli.messages import InputError, log
 
@@ -55,7 +55,10 @@ def split_of_run(source: str | None, data: Sequence[Path] = (), settings: Settin
     if not (run := run_of(source)):
         return None
     if has_split(about := _record(run)):
-        return read_split(run)
+        if (run / SPLIT).exists():
+            return read_split(run)
+        log.warning(f"{run} has lost its {SPLIT}, so the images that it was trained on are not known.")
+        return None
     places = {name: value for name, value in (settings or {}).items() if name in _DATA_KEYS}
     return _recovered(run, about, data, places)
 

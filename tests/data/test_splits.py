@@ -241,3 +241,18 @@ def test_a_finished_run_notices_other_pictures_areas_and_starting_weights(rcnn):
 def test_another_tools_run_json_is_refused(rcnn):
     save("out/run.json", {"name": "my experiment", "format_version": "2"})
     assert "not rcnn's" in rcnn(*BRIEF, "-o", "out", status=2).err
+
+
+def test_a_run_with_too_few_images_to_split_resumes(rcnn):
+    write_set("data/all.json", ["only.png"])
+    assert "scores are on the training images" in rcnn(*BRIEF, "--data", "data", "-o", "run").err
+    assert "already finished" in rcnn(*BRIEF, "--data", "data", "-o", "run").err
+
+
+@pytest.mark.parametrize("lost", [["a.png"], ["b.png"], ["a.png", "b.png"]])
+def test_a_split_with_none_of_its_pictures_is_an_error_like_any_other(lost):
+    write_set("data/train.json", ["a.png"])
+    write_set("data/val.json", ["b.png"])
+    for name in lost:
+        Path("data/images", name).unlink()
+    assert read("data")[1].count("1 image missing") == len(lost)
