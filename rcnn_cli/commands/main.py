@@ -1,7 +1,6 @@
 """The `rcnn` program: its commands, and what becomes of an error."""
 
 import io
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -10,6 +9,7 @@ import typer
 
 from rcnn_cli.commands import check, config, dump_blobs, evaluate, export, inspect_anchors, predict, train
 from rcnn_cli.commands.usage import Command, Program
+from rcnn_cli.engine.signals import interrupt_on_signals
 from rcnn_cli.messages import InputError, RunError, log, log_to_terminal
 
 app = typer.Typer(
@@ -64,7 +64,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_signals()
     log_to_terminal()
     try:
         app(prog_name="rcnn")

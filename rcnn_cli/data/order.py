@@ -24,8 +24,8 @@ class Plan(NamedTuple):
         return Plan(self.slots[start:stop], self.canvas)
 
 
-class _Round(NamedTuple):
-    """One shuffled pass over every image and its mirror. Each array is [batches, batch size]."""
+class _Epoch(NamedTuple):
+    """The batches of one pass over the images. Each array is [batches, batch size]."""
 
     number: int
     images: Array
@@ -34,19 +34,25 @@ class _Round(NamedTuple):
 
 
 class TrainingOrder:
+    """Each epoch shows every image once, and of each pair of epochs, one shows it mirrored.
+
+    An epoch's last batch is filled with images of the next epoch. Detectron drops it, which can be a whole small set.
+    """
+
     def __init__(self, own_sizes: Array, config: Config) -> None:
         self.config = config
         self.is_tall = own_sizes[:, 0] < own_sizes[:, 1]
         train, rule = config.TRAIN, config.conventions.resize
         sizes = fit(own_sizes[:, None], np.array(train.SCALES), train.MAX_SIZE, rule).size  # [I, scales, 2]
         self.canvases = choose_canvases(padded(sizes, max(32, config.pad_multiple)).reshape(-1, 2)).reshape(sizes.shape)
-        self.round = self._shuffle(0)
+        self.epoch = self._epoch(0)
 
     def __call__(self, iteration: int) -> Plan:
-        number, batch = divmod(iteration, len(self.round.images))
-        if number != self.round.number:
-            self.round = self._shuffle(number)
-        images, flipped, scales = (column[batch] for column in self.round[1:])
+        number = iteration * self.config.batch_size // len(self.is_tall)
+        if number != self.epoch.number:
+            self.epoch = self._epoch(number)
+        batch = iteration - self._first_iteration(number)
+        images, flipped, scales = (column[batch] for column in self.epoch[1:])
         seeds = np.random.default_rng([self.config.RNG_SEED, 1, iteration]).integers(1 << 31, size=len(images))
         train = self.config.TRAIN
         slots = zip(images.tolist(), scales.tolist(), flipped.tolist(), seeds.tolist())
@@ -56,27 +62,33 @@ class TrainingOrder:
             (width, height),
         )
 
-    def _shuffle(self, number: int) -> _Round:
-        config, count = self.config, len(self.is_tall)
-        chance = np.random.default_rng([config.RNG_SEED, 0, number])
-        entries = chance.permutation(count * (2 if config.TRAIN.USE_FLIPPED else 1))
-        images = entries % count
-        scales = chance.integers(len(config.TRAIN.SCALES), size=len(entries))
-        places = np.arange(len(entries))
+    def _first_iteration(self, epoch: int) -> int:
+        return -(-epoch * len(self.is_tall) // self.config.batch_size)
+
+    def _epoch(self, number: int) -> _Epoch:
+        config = self.config
+        start, stop = (self._first_iteration(epoch) * config.batch_size for epoch in (number, number + 1))
+        images, flipped = self._samples(start, stop)
+        rng = np.random.default_rng([config.RNG_SEED, 0, number])
+        scales = rng.integers(len(config.TRAIN.SCALES), size=len(images))
+        places = np.arange(len(images))
         if config.TRAIN.ASPECT_GROUPING:
             # Tall pictures, then wide ones, each with like canvases together and the two meeting at the squarest.
             width, height = self.canvases[images, scales].T
-            places = np.lexsort((width, width / height))
-            kinds = [places[self.is_tall[images[places]] == tall] for tall in (True, False)]
-            places = np.concatenate([_filled(kind, config.TRAIN.IMS_PER_BATCH) for kind in kinds])
-        groups = _filled(places, config.TRAIN.IMS_PER_BATCH).reshape(-1, config.TRAIN.IMS_PER_BATCH)
-        batches = chance.permutation(_filled(groups, config.NUM_GPUS).reshape(-1, config.batch_size))
-        return _Round(number, images[batches], entries[batches] >= count, scales[batches])
+            places = np.lexsort((width, width / height, ~self.is_tall[images]))
+        batches = rng.permutation(places.reshape(-1, config.batch_size))
+        return _Epoch(number, images[batches], flipped[batches], scales[batches])
 
-
-def _filled(rows: Array, multiple: int) -> Array:
-    """With the last rows repeated up to a `multiple`. Detectron drops the remainder, which can be a whole small set."""
-    return np.concatenate([rows, np.resize(rows[::-1], (-len(rows) % multiple, *rows.shape[1:]))])
+    def _samples(self, start: int, stop: int) -> tuple[Array, Array]:
+        """A slice of the endless row of shuffled epochs: the images, and whether each is flipped."""
+        count, seed = len(self.is_tall), self.config.RNG_SEED
+        images, flipped = [], []
+        for epoch in range(start // count, -(-stop // count)):
+            images.append(np.random.default_rng([seed, 2, epoch]).permutation(count))
+            flipped_turn = np.random.default_rng([seed, 3, epoch // 2]).integers(2, size=count)
+            flipped.append((flipped_turn[images[-1]] == epoch % 2) & self.config.TRAIN.USE_FLIPPED)
+        kept = slice(start % count, start % count + stop - start)
+        return np.concatenate(images)[kept], np.concatenate(flipped)[kept]
 
 
 def choose_canvases(sizes: Array) -> Array:
