@@ -49,6 +49,11 @@ _ALLOWED = {
     ("_codecs", "encode"): _latin1,
     ("builtins", "bytes"): lambda: b"",
     ("__builtin__", "bytes"): lambda: b"",
+    **{
+        (module, name): lambda *parts: "/".join(parts)
+        for module in ("pathlib", "pathlib._local")
+        for name in ("Path", "PosixPath", "WindowsPath")
+    },
     ("numpy", "ndarray"): None,  # only ever an argument of _reconstruct
     ("numpy", "dtype"): lambda code, *_: _Dtype(code),
     ("numpy.core.multiarray", "_reconstruct"): lambda *_: _Array(0),

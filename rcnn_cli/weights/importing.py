@@ -12,9 +12,10 @@ from rcnn_cli.weights import layouts, names, shapes
 from rcnn_cli.weights.detectron_cfg import saved_settings
 from rcnn_cli.weights.record import FEEDING, READING, Classes, Tensors, Weights
 
-# A classifier's last layer, and what can be made again from a config.
+# A classifier's last layer, what can be made again from a config, and training's counters.
 _NOT_WEIGHTS = re.compile(
-    r"(fc|fc1000|pred|stem\.fc|linear)\.\w+|.*num_batches_tracked|.*cell_anchors.*|pixel_(mean|std)|.*loss_normalizer"
+    r"(fc|fc1000|pred|stem\.fc|linear)\.[\w.]+|.*num_batches_tracked|.*cell_anchors.*|pixel_(mean|std)"
+    r"|.*loss_normalizer|n_averaged"
 )
 # torchvision's COCO_V1 detectors were trained with no epsilon in their norms, and only their checksums say so.
 _WITHOUT_EPSILON = ("258fb6c6", "bf2d0c1e", "eeacb38b")

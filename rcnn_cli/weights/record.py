@@ -33,6 +33,7 @@ class Weights(NamedTuple):
     decided: Settings  # these overrule a config file
     config: tuple[Settings, ...] = ()  # the layers of a config for it, where the user gives none; empty for a body
     classes: Classes = Classes()
+    threshold: float | None = None  # the least score to keep, as its training suggested
 
     @property
     def is_detector(self) -> bool:

@@ -1,0 +1,83 @@
+"""Reading what `torch.save` wrote, without running it.
+
+PyTorch's safe loader refuses any class that it does not know, and training scripts save many beside their weights:
+NumPy scores, paths, options. Only the tensors are wanted, so each such class gets a stand-in that does nothing.
+"""
+
+import re
+import warnings
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
+
+from rcnn_cli.messages import InputError, first_few
+
+_OF_PROGRAMS = ("subprocess.", "torch.nn.")  # a process, or a whole model in place of its state dict
+# The format from before PyTorch 1.6 cannot be asked which names it holds.
+_USUAL = (
+    *("argparse.Namespace", "collections.defaultdict", "pathlib.PosixPath", "pathlib.WindowsPath"),
+    *("numpy.dtype", "numpy.ndarray"),
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+)
+_NUMPY_VALUE = re.compile(r"numpy\.(dtype|ndarray|random\..*|_?core\.multiarray\.(scalar|_reconstruct))")
+_LOWERCASE_CLASS = re.compile(
+    r"datetime\..*|collections\.defaultdict|builtins\.(dict|list|tuple|int|float|str|x?range)"
+)
+
+
+class _Value:
+    """Stands in for a value that is restored from any kind of state, such as a NumPy array."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+class _Mapping:
+    """Stands in for an object with attributes or items. The safe loader sets items only on a real dict."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+def _sequence(*_: object) -> list[object]:
+    return []
+
+
+def _stand_in(name: str) -> Any:
+    """None for a name that makes no plain value, such as `eval`. A file that holds one is refused."""
+    if name == "collections.deque":
+        return _sequence
+    if _NUMPY_VALUE.fullmatch(name):
+        return _Value
+    is_class = name.rpartition(".")[2][:1].isupper() and not name.startswith(_OF_PROGRAMS)
+    return _Mapping if is_class or _LOWERCASE_CLASS.fullmatch(name) else None
+
+
+def _foreign_names(file: BinaryIO) -> list[str]:
+    with suppress(Exception):  # loading it will tell what is wrong, if anything is
+        return sorted(get_unsafe_globals_in_checkpoint(file))
+    return list(_USUAL)
+
+
+def read_torch(path: Path) -> object:
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+        stand_ins = {name: _stand_in(name) for name in _foreign_names(file)}
+        file.seek(0)
+        try:
+            with safe_globals([(stand_in, name) for name, stand_in in stand_ins.items() if stand_in]):
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged archive can raise nearly anything
+            if "Weights only load failed" in str(error) or "TorchScript" in str(error):
+                code = first_few([name for name, stand_in in stand_ins.items() if not stand_in], 3) or "code"
+                raise InputError(
+                    f"{path} holds more than tensors and plain values, and loading that would run {code}. "
+                    "Save it again with `torch.save(model.state_dict(), FILE)` and no other option."
+                ) from error
+            raise InputError(f"{path} is cut off or damaged: {str(error).partition('. ')[0]}.") from error
