@@ -1,5 +1,6 @@
-"""Files that are written whole or not at all."""
+"""Files that are written whole or not at all, and never over someone's own."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,8 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from rcnn_cli.messages import InputError, first_few
+
+_LEDGER = ".rcnn-files"
 
 
 @contextmanager
@@ -45,14 +48,51 @@ def cache_folder() -> Path:
 
 @contextmanager
 def claimed(folder: Path, names: Sequence[str]) -> Iterator[None]:
-    """Refuse unless the files of these `names` (or patterns) are absent or an earlier command's; then note them."""
-    ledger = folder / ".rcnn-files"
-    ours = set(ledger.read_text("utf-8").splitlines()) if ledger.exists() else set()
-    if others := [path.name for name in names for path in folder.glob(name) if path.name not in ours]:
-        raise InputError(f"Writing into {folder} would overwrite its {first_few(others)}. Give another folder with -o.")
+    """Refuse to write the files of these `names` (or patterns) unless each is absent, or as a command left it.
+
+    Afterwards, note their checksums in the folder's ledger.
+    """
+
+    def checksums() -> dict[str, str]:
+        paths = (path for name in names for path in folder.glob(name))
+        return {path.relative_to(folder).as_posix(): _checksum(path) for path in paths}
+
+    ours = _read_ledger(folder)
+    if others := [name for name, checksum in checksums().items() if not checksum or ours.get(name) != checksum]:
+        raise InputError(
+            f"Writing into {folder} would overwrite its {first_few(others)}, which rcnn did not write, or which "
+            "changed since. Give another place with -o, or delete what is in the way."
+        )
     try:
         yield
     finally:
         with suppress(OSError):
-            if written := {path.name for name in names for path in folder.glob(name)}:
-                write_bytes(ledger, "\n".join(sorted(ours | written)).encode())
+            if written := checksums():
+                write_json(folder / _LEDGER, _read_ledger(folder) | written)
+
+
+def _checksum(path: Path) -> str:
+    """Empty for what is not a readable file."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""
+
+
+def _read_ledger(folder: Path) -> dict[str, str]:
+    """The checksum of each file that commands wrote here, by its path within the folder."""
+    ledger = folder / _LEDGER
+    try:
+        text = ledger.read_text("utf-8")
+        return dict(json.loads(text)) if text.startswith("{") else _migrated(folder, text.splitlines())
+    except (OSError, ValueError):
+        return {}
+
+
+def _migrated(folder: Path, names: list[str]) -> dict[str, str]:
+    """The first ledgers list only names, and not `predict`'s pictures. A file newer than its ledger was changed."""
+    written_at = (folder / _LEDGER).stat().st_mtime_ns
+    paths = [*(folder / name for name in names), *folder.glob("pictures/*.jpg")]
+    unchanged = [path for path in paths if path.is_file() and path.stat().st_mtime_ns <= written_at]
+    return {path.relative_to(folder).as_posix(): _checksum(path) for path in unchanged}
