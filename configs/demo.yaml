@@ -1,6 +1,7 @@
 # A tiny network that learns generated shapes from nothing, with no download.
 _BASE_: finetune.yaml
 NUM_GPUS: 1
+FIT_LIMITS: true
 MODEL:
   CONV_BODY: FPN.add_fpn_ResNet18_conv5_body
   CLS_AGNOSTIC_BBOX_REG: false

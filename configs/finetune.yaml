@@ -2,6 +2,7 @@
 # docs/recipe.md gives the reason for each choice.
 _BASE_: e2e_mask_rcnn_R-50-FPN_1x.yaml
 NUM_GPUS: 4
+FIT_LIMITS: true
 MODEL:
   CONVENTIONS: detectron2
   MASK_ON: false  # the head is described, so `MODEL.MASK_ON True` is all that masks need

@@ -1,6 +1,7 @@
 # For your own data on a CPU: finetune with ResNet-18 and smaller images.
 _BASE_: finetune.yaml
 NUM_GPUS: 1
+FIT_LIMITS: true  # said again, so that crowded data may raise the limits below too
 MODEL:
   CONV_BODY: FPN.add_fpn_ResNet18_conv5_body
 TRAIN:

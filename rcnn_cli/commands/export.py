@@ -1,5 +1,6 @@
 """`rcnn export`."""
 
+import glob
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,8 @@ from typer import Argument, Option
 
 from rcnn_cli.commands import options as o
 from rcnn_cli.commands.output import print_json, results_folder, say
+from rcnn_cli.files.paths import expand_home
+from rcnn_cli.files.writing import claimed
 from rcnn_cli.messages import InputError, first_few
 
 
@@ -38,7 +41,7 @@ def export(
     Example:
       rcnn export runs/mine --format onnx -o mine.onnx
     """
-    from rcnn_cli.engine.trained import classes_found_by, loaded_model, model_weights
+    from rcnn_cli.engine.trained import classes_found_by, loaded_model, model_weights, threshold_of
 
     models, overrides = o.split_overrides(words)
     if len(models) > 1:
@@ -46,6 +49,7 @@ def export(
     request = o.request_of(cfg, overrides)
     kind = kind or (Format.TORCHVISION if output and output.suffix.lower() in (".pth", ".pt") else Format.ONNX)
     name = "model.onnx" if kind is Format.ONNX else "model.pth"
+    output = output and expand_home(output)
     output = output / name if output and output.is_dir() else output
     with results_folder(output and output.parent, request.build().OUTPUT_DIR, "export") as folder:
         path = folder / (output.name if output else name)
@@ -54,12 +58,13 @@ def export(
             raise InputError(
                 f"{path} is no name for an export, which could overwrite weights. Try {path.with_name(name)}."
             )
-        model = loaded_model(weights, request)
         if kind is Format.ONNX:
             from rcnn_cli.engine.onnx_export import export_onnx as write
         else:
             from rcnn_cli.weights.to_torchvision import export_torchvision as write
-        summary = write(model, classes_found_by(model, weights), path)
+        with claimed(folder, [glob.escape(path.name)]):
+            model = loaded_model(weights, request)
+            summary = write(model, classes_found_by(model, weights), threshold_of(weights), path)
     if as_json:
         print_json(summary)
         return

@@ -1,8 +1,10 @@
 """The `rcnn` program: its commands, and what becomes of an error."""
 
 import io
+import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -78,3 +80,23 @@ def main() -> None:
         )
         log.error("\n".join([failure, *getattr(error, "__notes__", [])]))
         sys.exit(1)
+    except Exception as error:
+        if os.environ.get("RCNN_TRACEBACK"):
+            raise
+        log.error(_explained(error))
+        sys.exit(1)
+
+
+def _explained(error: Exception) -> str:
+    """What to say of an error that nothing foresaw. Most are from a size that is too large for the machine."""
+    from rcnn_cli.engine.memory import out_of_memory_or_raise
+
+    with suppress(Exception):
+        if isinstance(error, RuntimeError | MemoryError):
+            advice = "There is not enough memory. Lower the sizes or counts that the config sets."
+            return f"{advice}\n{out_of_memory_or_raise(error)}"
+    said = str(error).strip().partition("\n")[0]
+    return (
+        f"rcnn failed with {type(error).__name__}: {said}\nIf no value that you gave explains that, it is a bug. "
+        "To see where it happened, run the command again with RCNN_TRACEBACK=1."
+    )

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from rcnn_cli.files.paths import expand_home
 from rcnn_cli.files.writing import claimed
 from rcnn_cli.messages import InputError, percent, printable
 
@@ -19,7 +20,7 @@ _MOST_CLASSES = 20  # in a table of scores
 def results_folder(given: Path | None, output_dir: str, command: str, names: Sequence[str] = ()) -> Iterator[Path]:
     """A writable folder, with these `names` claimed. One that was made here and gets nothing is taken away again."""
     name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folder = given.expanduser() if given else _unused(Path(output_dir).expanduser(), name)
+    folder = expand_home(given) if given else _unused(expand_home(output_dir), name)
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,14 +6,21 @@ from typer import Argument, Option
 
 from rcnn_cli.commands import options as o
 from rcnn_cli.commands.output import print_json, print_table, results_folder, say
+from rcnn_cli.files.writing import claimed
 from rcnn_cli.messages import InputError, counted
 
 
 def predict(
     words: Annotated[list[str] | None, Argument(metavar="MODEL PATH... [KEY VALUE]...", hidden=True)] = None,
     threshold: Annotated[
-        float, Option(min=0, max=1, metavar="SCORE", help="Leave out detections that score under this.")
-    ] = 0.5,
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            metavar="SCORE",
+            help="Leave out detections that score under this.  [default: the one that training suggested, else 0.5]",
+        ),
+    ] = None,
     pictures: Annotated[bool, Option(help="Draw the detections on a copy of each image.")] = True,
     cfg: o.ModelCfg = None,
     output: o.Output = None,
@@ -25,7 +32,7 @@ def predict(
     """Detect objects in images, and write detections.json and pictures.
 
     MODEL is a run's folder or any weights. A PATH is an image, or a folder, which is searched with its subfolders.
-    A damaged image is named, and the rest go on.
+    Every page of a TIFF or GIF is an image. A damaged image is named, and the rest go on.
 
     \b
     Example:
@@ -33,7 +40,8 @@ def predict(
     """
     from rcnn_cli.data.results import DETECTIONS
     from rcnn_cli.engine.prediction import Predictor
-    from rcnn_cli.engine.prediction_files import find_images, predict_files
+    from rcnn_cli.engine.prediction_files import picture_names, predict_files
+    from rcnn_cli.engine.prediction_inputs import find_pages
     from rcnn_cli.engine.runtime import Hardware
 
     sources, overrides = o.split_overrides(words)
@@ -41,16 +49,19 @@ def predict(
         raise InputError("Give a model, and then at least one image or folder.")
     request = o.request_of(cfg, overrides)
     with results_folder(output, request.build().OUTPUT_DIR, "predict", [DETECTIONS]) as folder:
-        paths = find_images(sources[1:], folder)
-        predictor = Predictor(sources[0], request, Hardware(device, precision.value, plain))
-        summary = predict_files(predictor, paths, threshold, folder, pictures)
+        pages = find_pages(sources[1:])
+        names = picture_names(pages, folder) if pictures else []
+        with claimed(folder, names):
+            predictor = Predictor(sources[0], request, Hardware(device, precision.value, plain))
+            threshold = predictor.threshold if threshold is None else threshold
+            summary = predict_files(predictor, pages, threshold, folder, names)
     if as_json:
         print_json(summary)
         return
     if summary["by_class"]:
         print_table(["class", "detections"], summary["by_class"].items())
     say(
-        f"{counted(summary['detections'], 'detection')} scoring {threshold:g} or more in "
+        f"{counted(summary['detections'], 'detection')} scoring {threshold:.3g} or more in "
         f"{counted(summary['images'], 'image')}: {folder}"
     )
     if not summary["detections"]:

@@ -1,12 +1,15 @@
 """From layers of settings to a `Config`, and back to YAML."""
 
 import math
+from collections import ChainMap
+from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
 import yaml
 
 from rcnn_cli.config.conventions import CONVENTIONS
+from rcnn_cli.config.fields import MOST_PIXELS
 from rcnn_cli.config.keys import KEYS, Settings, checked, flatten, nest
 from rcnn_cli.config.rules import check_consistency
 from rcnn_cli.config.schema import Config
@@ -18,6 +21,8 @@ RELATIVE = {
     "SOLVER.WARM_UP_ITERS": "SOLVER.WARM_UP_FRACTION",
     "TEST.EVAL_PERIOD": "TEST.EVAL_COUNT",
 }
+# The key of a picture's shorter side, and that of the cap on its longer one.
+_CAPS = {"TRAIN.SCALES": "TRAIN.MAX_SIZE", "TEST.SCALE": "TEST.MAX_SIZE"}
 
 
 class Request(NamedTuple):
@@ -29,6 +34,16 @@ class Request(NamedTuple):
     def in_files(self, name: str) -> bool:
         return any(name in layer for layer in self.files)
 
+    def given_after(self, name: str) -> set[str]:
+        """The keys that the command line sets, or a file that is laid over the last one to set `name`."""
+        later = takewhile(lambda layer: name not in layer, reversed(self.files))
+        return set(self.typed).union(*later)
+
+    def implied(self) -> set[str]:
+        """The keys whose values the user did not write: caps that grew with a scale."""
+        written, built = ChainMap(self.typed, *reversed(self.files)), flatten(self.build())
+        return {cap for cap in _CAPS.values() if built[cap] != written.get(cap, KEYS[cap].default)}
+
     def build(self, *between: Settings) -> Config:
         return build(*self.files, *between, self.typed)
 
@@ -39,7 +54,7 @@ def build(*layers: Settings) -> Config:
     for layer in layers:
         if "SOLVER.EPOCHS" in layer:  # whoever asks for two epochs expects two
             settings.pop("SOLVER.MIN_ITER", None)
-        settings |= layer
+        settings |= _grown_caps(settings, layer) | layer
         settings |= {relative: KEYS[relative].default for outright, relative in RELATIVE.items() if outright in layer}
     conventions = CONVENTIONS[settings.get("MODEL.CONVENTIONS", KEYS["MODEL.CONVENTIONS"].default)]
     settings = _without_superseded(conventions.defaults | settings)
@@ -51,6 +66,23 @@ def build(*layers: Settings) -> Config:
     config = msgspec.convert(nest(values), Config)
     check_consistency(config)
     return config
+
+
+def _grown_caps(below: Settings, layer: Settings) -> Settings:
+    """A layer that raises a scale raises its cap in proportion, or the old cap would undo that.
+
+    The lowest layer does not, so a file of Detectron's means what it meant.
+    """
+
+    def largest(settings: Settings, name: str) -> int:
+        value = checked(name, settings.get(name, KEYS[name].default), "In the config")
+        return int(max(value) if isinstance(value, tuple) else value)
+
+    return {
+        cap: min(MOST_PIXELS, round(largest(below, cap) * largest(layer, scale) / largest(below, scale)))
+        for scale, cap in _CAPS.items()
+        if below and scale in layer and largest(layer, scale) > largest(below, scale)
+    }
 
 
 def settings_of(config: Config) -> Settings:

@@ -15,7 +15,12 @@ def about(description: str) -> Meta:
 
 Count = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
-Pixels = Annotated[int, Meta(ge=1, le=16384)]
+MOST_PIXELS = 16384
+Pixels = Annotated[int, Meta(ge=1, le=MOST_PIXELS)]
+Channels = Annotated[int, Meta(ge=1, le=16384)]
+Images = Annotated[int, Meta(ge=1, le=4096)]
+Few = Annotated[int, Meta(ge=1, le=256)]
+FewOrNone = Annotated[int, Meta(ge=0, le=256)]
 Positive = Annotated[float, Meta(gt=0)]
 NonNegative = Annotated[float, Meta(ge=0)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]

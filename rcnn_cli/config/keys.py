@@ -2,7 +2,6 @@
 
 import ast
 import difflib
-import math
 import reprlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,6 +17,7 @@ from rcnn_cli.config.unread import RENAMED
 from rcnn_cli.messages import InputError
 
 Settings = dict[str, Any]  # dotted key -> value
+_LARGEST_FLOAT = 3e38  # what float32 holds
 
 
 class Key(NamedTuple):
@@ -74,8 +74,9 @@ def checked(name: str, given: object, origin: str) -> Any:
     key = KEYS[name]
     with suppress(msgspec.ValidationError):
         value = msgspec.convert(_shaped(_literal(given, key.kind), key.kind), key.annotation, strict=False)
-        if _is_finite(value):
-            return value
+        if fault := _unusable(value, 1 << (64 if name == "RNG_SEED" else 63)):
+            raise InputError(f"{origin}: {name} must be {fault}, not {reprlib.repr(given)}.")
+        return value
     raise InputError(f"{origin}: {name} must be {allowed(key.kind)}, not {reprlib.repr(given)}.")
 
 
@@ -117,12 +118,18 @@ def _shaped(value: object, kind: inspect.Type) -> object:
     return value
 
 
-def _is_finite(value: object) -> bool:
-    return (
-        all(map(_is_finite, value))
-        if isinstance(value, tuple)
-        else not isinstance(value, float) or math.isfinite(value)
-    )
+def _unusable(value: object, int_limit: int) -> str:
+    """What a value of the right type must be as well, if no tensor or path could hold it. Otherwise empty."""
+    match value:
+        case tuple():
+            return next(filter(None, (_unusable(item, int_limit) for item in value)), "")
+        case int() if abs(value) >= int_limit:
+            return f"smaller than {int_limit:.2g}"
+        case float() if not abs(value) <= _LARGEST_FLOAT:
+            return f"a number no larger than {_LARGEST_FLOAT:g}"
+        case str() if "\0" in value:
+            return "text without a null character"
+    return ""
 
 
 def _bare(kind: inspect.Type) -> inspect.Type:

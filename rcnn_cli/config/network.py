@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from rcnn_cli.config.fields import (
+    Channels,
     Count,
+    Few,
+    FewOrNone,
     Fraction,
-    Natural,
     NonNegative,
     Overlap,
     Pixels,
@@ -47,8 +49,8 @@ class Model(Section, frozen=True):
 
 class ResNets(Section, frozen=True):
     STRIDE_1X1: Annotated[bool, about("A bottleneck strides in its first 1x1 convolution. The weights decide.")] = True
-    NUM_GROUPS: Annotated[Count, about("Groups of a bottleneck's 3x3 convolution; above 1 makes a ResNeXt.")] = 1
-    WIDTH_PER_GROUP: Annotated[Count, about("Channels a group in res2. In ResNet-18 and 34, the stem's too.")] = 64
+    NUM_GROUPS: Annotated[Few, about("Groups of a bottleneck's 3x3 convolution; above 1 makes a ResNeXt.")] = 1
+    WIDTH_PER_GROUP: Annotated[Channels, about("Channels a group in res2. In ResNet-18 and 34, the stem's too.")] = 64
     STEM_FUNC: Annotated[Literal["basic_bn_stem", "basic_gn_stem"], about("Frozen norm or GroupNorm in the stem.")] = (
         "basic_bn_stem"
     )
@@ -58,7 +60,7 @@ class ResNets(Section, frozen=True):
     SHORTCUT_FUNC: Annotated[Literal["basic_bn_shortcut", "basic_gn_shortcut"], about("The same, in shortcuts.")] = (
         "basic_bn_shortcut"
     )
-    RES5_DILATION: Annotated[Count, about("Above 1, the body's res5 dilates by this and does not stride.")] = 1
+    RES5_DILATION: Annotated[Few, about("Above 1, the body's res5 dilates by this and does not stride.")] = 1
     NORM_EPSILON: Annotated[float, about("What imported batch norms add to the variance; -1 for their source's.")] = -1
 
 
@@ -72,7 +74,7 @@ class Fpn(Section, frozen=True):
     FPN_ON: Annotated[bool, about("Build a feature pyramid.")] = False
     MULTILEVEL_RPN: Annotated[bool, about("Put anchors on every level.")] = False
     MULTILEVEL_ROIS: Annotated[bool, about("Pool each RoI from the level that suits its size.")] = False
-    DIM: Annotated[Count, about("Channels of every level.")] = 256
+    DIM: Annotated[Channels, about("Channels of every level.")] = 256
     USE_GN: Annotated[bool, about("Follow each of the pyramid's convolutions with GroupNorm.")] = False
     ZERO_INIT_LATERAL: Annotated[bool, about("Start the laterals below the top one at zero.")] = False
     COARSEST_STRIDE: Annotated[Pixels, about("Images are padded to a multiple of this.")] = 32
@@ -102,12 +104,12 @@ class FastRcnn(Section, frozen=True):
             "or `ResNet.add_ResNet_roi_conv5_head`."
         ),
     ] = ""
-    MLP_HEAD_DIM: Annotated[Count, about("Width of the fully connected layers.")] = 1024
+    MLP_HEAD_DIM: Annotated[Channels, about("Width of the fully connected layers.")] = 1024
     ROI_XFORM_METHOD: Annotated[str, about("`RoIAlign`.")] = "RoIPoolF"
-    ROI_XFORM_RESOLUTION: Annotated[Count, about("Bins along each side of a pooled RoI.")] = 14
-    ROI_XFORM_SAMPLING_RATIO: Annotated[Natural, about("Samples along each side of a bin; 0 for one a cell.")] = 0
-    CONV_HEAD_DIM: Annotated[Count, about("Channels of an `Xconv1fc` head's convolutions.")] = 256
-    NUM_STACKED_CONVS: Annotated[Count, about("How many it has.")] = 4
+    ROI_XFORM_RESOLUTION: Annotated[Few, about("Bins along each side of a pooled RoI.")] = 14
+    ROI_XFORM_SAMPLING_RATIO: Annotated[FewOrNone, about("Samples along each side of a bin; 0 for one a cell.")] = 0
+    CONV_HEAD_DIM: Annotated[Channels, about("Channels of an `Xconv1fc` head's convolutions.")] = 256
+    NUM_STACKED_CONVS: Annotated[Few, about("How many it has.")] = 4
 
 
 class MaskHead(Section, frozen=True):
@@ -118,10 +120,15 @@ class MaskHead(Section, frozen=True):
         Count, about("Cells along each side of a mask: twice what the head's convolutions put out.")
     ] = 14
     ROI_XFORM_METHOD: Annotated[str, about("`RoIAlign`.")] = "RoIAlign"
-    ROI_XFORM_RESOLUTION: Annotated[Count, about("Bins along each side of a pooled RoI.")] = 7
-    ROI_XFORM_SAMPLING_RATIO: Annotated[Natural, about("Samples along each side of a bin; 0 for one a cell.")] = 0
-    DIM_REDUCED: Annotated[Count, about("Channels of the head.")] = 256
-    DILATION: Annotated[Count, about("Dilation of its convolutions.")] = 2
+    ROI_XFORM_RESOLUTION: Annotated[Few, about("Bins along each side of a pooled RoI.")] = 7
+    ROI_XFORM_SAMPLING_RATIO: Annotated[FewOrNone, about("Samples along each side of a bin; 0 for one a cell.")] = 0
+    DIM_REDUCED: Annotated[Channels, about("Channels of the head.")] = 256
+    CONV_HEAD_DIM: Annotated[
+        int,
+        Meta(ge=0, le=16384),
+        about("If not 0, its convolutions have this many, and only the upsampling has those."),
+    ] = 0
+    DILATION: Annotated[Few, about("Dilation of its convolutions.")] = 2
     CONV_INIT: Annotated[Literal["GaussianFill", "MSRAFill"], about("How they start.")] = "GaussianFill"
     CLS_SPECIFIC_MASK: Annotated[bool, about("Predict a mask for each class.")] = True
     THRESH_BINARIZE: Annotated[Fraction, about("A pixel above this probability belongs to the mask.")] = 0.5
@@ -137,7 +144,7 @@ class RetinaNet(Section, frozen=True):
     ASPECT_RATIOS: Annotated[Positives, about("Their height over width.")] = (0.5, 1.0, 2.0)
     POSITIVE_OVERLAP: Annotated[Overlap, about("An anchor with at least this IoU is positive.")] = 0.5
     NEGATIVE_OVERLAP: Annotated[Fraction, about("An anchor with less than this IoU is background.")] = 0.4
-    NUM_CONVS: Annotated[Natural, about("Convolutions in each tower.")] = 4
+    NUM_CONVS: Annotated[FewOrNone, about("Convolutions in each tower.")] = 4
     SHARE_CLS_BBOX_TOWER: Annotated[bool, about("Predict classes and boxes from one tower.")] = False
     CLASS_SPECIFIC_BBOX: Annotated[bool, about("Predict a box for each class.")] = False
     PRIOR_PROB: Annotated[float, Meta(gt=0, lt=1), about("The score that every class starts at.")] = 0.01

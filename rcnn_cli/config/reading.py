@@ -9,6 +9,7 @@ import yaml
 
 from rcnn_cli.config.keys import KEYS, SECTIONS, Settings, checked
 from rcnn_cli.config.unread import DEPRECATED
+from rcnn_cli.files.paths import expand_home
 from rcnn_cli.files.reading import read_bytes
 from rcnn_cli.messages import InputError, log
 
@@ -63,7 +64,7 @@ def read_overrides(words: Sequence[str]) -> Settings:
 
 
 def _find(source: str, folder: Path, origin: str, referrer: Path | None = None) -> Path:
-    path = folder / Path(source).expanduser()
+    path = folder / expand_home(source)
     shipped = shipped_configs()
     name = source.removesuffix(".yaml")
     if name not in shipped and (path / RUN_CONFIG).is_file():

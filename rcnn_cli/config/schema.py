@@ -10,6 +10,7 @@ from rcnn_cli.config.conventions import CONVENTIONS, Conventions
 from rcnn_cli.config.fields import (
     Count,
     Fraction,
+    Images,
     Natural,
     NonNegative,
     Overlap,
@@ -50,7 +51,7 @@ class Train(Section, frozen=True):
         False
     )
 
-    IMS_PER_BATCH: Annotated[Count, about("Images a group. Losses are normalised within a group.")] = 2
+    IMS_PER_BATCH: Annotated[Images, about("Images a group. Losses are normalised within a group.")] = 2
     SCALES: Annotated[tuple[Pixels, ...], Meta(min_length=1), about("Shorter sides; each image draws one.")] = (600,)
     MAX_SIZE: Annotated[Pixels, about("Cap on the longer side.")] = 1000
     USE_FLIPPED: Annotated[bool, about("Also train on each image's mirror.")] = True
@@ -74,7 +75,9 @@ class Train(Section, frozen=True):
     BG_THRESH_HI: Annotated[Fraction, about("An RoI with less than this IoU is background...")] = 0.5
     BG_THRESH_LO: Annotated[Fraction, about("...if it has at least this.")] = 0.0
     BBOX_THRESH: Annotated[Overlap, about("An RoI with at least this IoU learns its object's box.")] = 0.5
-    JITTERED_BOXES: Annotated[Natural, about("Randomly moved copies of an image's objects to add to its RoIs.")] = 0
+    JITTERED_BOXES: Annotated[
+        int, Meta(ge=0, le=100_000), about("Randomly moved copies of an image's objects to add to its RoIs.")
+    ] = 0
     GIOU_WEIGHT: Annotated[NonNegative, about("If not 0, RoIs learn their boxes by GIoU, times this.")] = 0.0
     SCORE_BY_IOU: Annotated[bool, about("Teach an RoI a lower score the worse its predicted box fits.")] = False
 
@@ -161,7 +164,7 @@ class DataLoader(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
-    NUM_GPUS: Annotated[Count, about("Groups of `TRAIN.IMS_PER_BATCH` images an iteration, on any hardware.")] = 1
+    NUM_GPUS: Annotated[Images, about("Groups of `TRAIN.IMS_PER_BATCH` images an iteration, on any hardware.")] = 1
     RNG_SEED: Annotated[Natural, about("Decides initial weights, the order of images and every sample.")] = 3
     OUTPUT_DIR: Annotated[str, about("Where a new folder of results is made when `-o` is not given.")] = "runs"
     DATA_ROOT: Annotated[str, about("Where catalogue names are looked up. Empty for `$RCNN_DATA_ROOT`.")] = ""
@@ -172,6 +175,11 @@ class Config(Section, frozen=True):
         tuple[tuple[tuple[float, float, float]]], about("Subtracted from 0..255 pixels, in that order.")
     ] = (((102.9801, 115.9465, 122.7717),),)
     PIXEL_STDS: Annotated[tuple[Positive, Positive, Positive], about("What they are then divided by.")] = (1, 1, 1)
+    PIXEL_RANGE: Annotated[
+        tuple[float, ...],
+        about("The levels of a 16-bit or float picture that become 0 and 255. If empty, the training data decides."),
+    ] = ()
+    FIT_LIMITS: Annotated[bool, about("Raise the limits on proposals, RoIs and detections to suit the data.")] = False
     TENSORBOARD: Annotated[bool, about("Also log to TensorBoard, which the `tensorboard` extra installs.")] = False
     BBOX_XFORM_CLIP: Annotated[Positive, about("Cap on a predicted log of width or height.")] = math.log(1000 / 16)
     DEDUP_BOXES: Annotated[float, about("Stored test proposals that are equal at this scale count as one.")] = 1 / 16

@@ -40,11 +40,6 @@ class Example(NamedTuple):
     mask_extents: Array = np.zeros((0, 4), np.float32)  # with no area for an object that has no mask
 
 
-def least_side(short_side: int, config: Config) -> int | None:
-    """How far a JPEG may be shrunk as it is decoded, which only an antialiased resize does not notice."""
-    return 2 * short_side if config.conventions.resize == "eight_bit" else None
-
-
 def example_of(picture: Picture, slot: Slot, config: Config) -> Example:
     rule, image = config.conventions.resize, picture.image
     to = fit(np.array(picture.size), slot.short_side, slot.max_side, rule)
@@ -61,7 +56,7 @@ def example_of(picture: Picture, slot: Slot, config: Config) -> Example:
 
 
 def inference_example(dataset: Dataset, slot: Slot, config: Config) -> Example:
-    example = example_of(_picture(dataset, slot, config), slot, config)
+    example = example_of(_picture(dataset, slot, config, None), slot, config)
     if not config.stored_proposals:
         return example
     offset, limit = config.conventions.offset, config.TEST.PROPOSAL_LIMIT
@@ -73,7 +68,10 @@ def inference_example(dataset: Dataset, slot: Slot, config: Config) -> Example:
 
 
 def training_example(dataset: Dataset, slot: Slot, config: Config) -> Example:
-    return with_truth(example_of(_picture(dataset, slot, config), slot, config), dataset, slot, config)
+    # A large JPEG decodes faster at a fraction of its size, which an antialiased resize all but hides. Inference never
+    # does so, since a file must give the detections that its array gives.
+    least_side = 2 * slot.short_side if config.conventions.resize == "eight_bit" else None
+    return with_truth(example_of(_picture(dataset, slot, config, least_side), slot, config), dataset, slot, config)
 
 
 def with_truth(example: Example, dataset: Dataset, slot: Slot, config: Config) -> Example:
@@ -112,12 +110,10 @@ def _masks(objects: Objects) -> tuple[Array, Array]:
     return masks, extents
 
 
-def _picture(dataset: Dataset, slot: Slot, config: Config) -> Picture:
+def _picture(dataset: Dataset, slot: Slot, config: Config, least_side: int | None) -> Picture:
     images = dataset.images
     try:
-        picture = read_picture(
-            images.paths[slot.image], images.upright[slot.image], least_side(slot.short_side, config)
-        )
+        picture = read_picture(images.paths[slot.image], images.upright[slot.image], least_side, config.PIXEL_RANGE)
         if list(picture.size) != images.sizes[slot.image].tolist():
             raise PictureError("its size has changed")
     except PictureError as error:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.arrays import array_picture
 from rcnn_cli.data.batches import pack
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.examples import Slot, example_of
-from rcnn_cli.data.pictures import as_picture
 from rcnn_cli.data.resize import padded
 from rcnn_cli.engine.inference import THRESHOLD, Found, Inference
 from rcnn_cli.engine.runtime import Runtime, choose_device
@@ -23,10 +24,12 @@ from rcnn_cli.model.detector import Detector
 from rcnn_cli.weights.record import Classes
 
 SIZES = "any height and width"
+_INPUT = "uint8 RGB [height, width, 3]"
+_DEEP_INPUT = "float32 [height, width, 1 or 3] with the file's own levels"
 _COMPARED = 20  # of a picture's detections; further down, near ties fall either way
 
 
-def export_onnx(model: Detector, classes: Classes, path: Path) -> dict[str, Any]:
+def export_onnx(model: Detector, classes: Classes, threshold: float, path: Path) -> dict[str, Any]:
     if model.config.stored_proposals:
         raise InputError("A Fast R-CNN needs stored proposals, so it has no graph that starts from a picture.")
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
@@ -42,31 +45,44 @@ def export_onnx(model: Detector, classes: Classes, path: Path) -> dict[str, Any]
     facts = {
         "classes": json.dumps(["__background__", *classes.names], ensure_ascii=False),
         "category_ids": json.dumps([None, *classes.ids]),
+        "threshold": json.dumps(threshold),
+        "pixel_range": json.dumps(model.config.PIXEL_RANGE),
+        "image": f"{_DEEP_INPUT if model.config.PIXEL_RANGE else _INPUT}, of {SIZES}",
     }
-    for key, value in (facts | {"image": f"uint8 RGB [height, width, 3], of {SIZES}"}).items():
+    for key, value in facts.items():
         graph.metadata_props.add(key=key, value=value)
     content = graph.SerializeToString()
     box_error, score_error = _check(graph, model)
     write_bytes(path, content)
-    outputs = ", ".join(output_names(model.config))
     return {
         "file": str(path),
         "labels": labels,
         "sizes": SIZES,
+        "threshold": threshold,
+        "pixel_range": model.config.PIXEL_RANGE,
         "box_error": box_error,
         "score_error": score_error,
         "notes": [
-            f"It takes a uint8 RGB picture of {SIZES}, and resizes it itself.",
+            f"It takes a picture as {facts['image']}, and resizes it itself.",
             f"In ONNX Runtime, on pictures of three sizes, its boxes are within {box_error:.1g} px of ours and its "
             f"scores within {score_error:.1g}.",
         ],
-        "python": (
-            "import numpy, onnxruntime, PIL.Image\n"
-            f"session = onnxruntime.InferenceSession({str(path)!r})\n"
-            'image = numpy.asarray(PIL.Image.open("photo.jpg").convert("RGB"))\n'
-            f'{outputs} = session.run(None, {{"image": image}})\n'
-        ),
+        "python": _python(model.config, output_names(model.config), threshold, path),
     }
+
+
+def _python(config: Config, outputs: list[str], threshold: float, path: Path) -> str:
+    if config.PIXEL_RANGE:
+        image = 'numpy.atleast_3d(numpy.asarray(PIL.Image.open("photo.png"), "float32"))'
+    else:
+        image = 'numpy.asarray(PIL.Image.open("photo.jpg").convert("RGB"))'
+    return (
+        "import numpy, onnxruntime, PIL.Image\n"
+        f"session = onnxruntime.InferenceSession({str(path)!r})\n"
+        f"image = {image}\n"
+        'found = session.run(None, {"image": image})\n'
+        f"{', '.join(outputs)} = (each[found[1] >= {threshold}] for each in found)\n"
+    )
 
 
 def _check(graph: Any, model: Detector) -> tuple[float, float]:
@@ -84,10 +100,12 @@ def _check(graph: Any, model: Detector) -> tuple[float, float]:
     errors = []
     for width, height in ((1.7, 1.3), (0.6, 0.8), (2.1, 0.7)):
         picture = _blotches(round(width * test.SCALE) + 1, round(height * test.SCALE) + 1)
-        example = example_of(as_picture(picture), Slot(0, test.SCALE, test.MAX_SIZE), config)
+        if config.PIXEL_RANGE:
+            picture = np.interp(picture, (0, 255), config.PIXEL_RANGE).astype(np.float32)
+        example = example_of(array_picture(picture, config.PIXEL_RANGE), Slot(0, test.SCALE, test.MAX_SIZE), config)
         canvas = padded(example.fit.size, config.pad_multiple).tolist()
         ((ours,),) = inference([pack([example], (canvas[0], canvas[1]))])
-        errors.append(_errors(ours, session.run(None, {"image": np.asarray(picture)})))
+        errors.append(_errors(ours, session.run(None, {"image": picture})))
     box_error, score_error = np.max(errors, 0).tolist()
     return box_error, score_error
 
@@ -110,7 +128,7 @@ def _errors(ours: Found, theirs: list[Array]) -> tuple[float, float]:
     return float(box_errors[rows, nearest].max()), float(score_errors[rows, nearest].max())
 
 
-def _blotches(width: int, height: int) -> Image.Image:
+def _blotches(width: int, height: int) -> Array:
     chance = np.random.default_rng(width)
     layers = [Image.fromarray(chance.integers(256, size=(cells, cells, 3), dtype=np.uint8)) for cells in (5, 13, 47)]
-    return Image.fromarray(np.mean([np.asarray(layer.resize((width, height))) for layer in layers], 0).astype(np.uint8))
+    return np.asarray(np.mean([np.asarray(layer.resize((width, height))) for layer in layers], 0), np.uint8)

@@ -74,14 +74,25 @@ _RESIZES = {
         resized = Floor(raised_down)
     """,
 }
+# `to_eight_bits` of data/levels.py, for a model that has a PIXEL_RANGE.
+_FROM_LEVELS = """
+    is_missing = IsNaN(image)
+    known = Where(is_missing, low, image)
+    clipped = Clip(known, low, high)
+    above_low = Sub(clipped, low)
+    exact_greys = Div(above_low, per_grey)
+    whole_greys = Round(exact_greys)
+    greys = Expand(whole_greys, rgb)
+"""
 _FEEDING = """
     <ir_version: {ir_version}, opset_import: ["": {opset}]>
-    feeding (uint8[height, width, 3] image)
+    feeding ({image_type} image)
         => (float[1,3,?,?] pixels, float[1,2] sizes, float[1,2] own_sizes, float[1,2] scales)
     <
         double[1] short_side = {{{short_side}}}, double[1] max_side = {{{max_side}}}, double[1] one = {{1}},
         double[1] nudge = {{{nudge}}}, int64[1] multiple = {{{multiple}}}, int64[3] channels = {{{channels}}},
         float[3,1,1] mean = {{{mean}}}, float[3,1,1] std = {{{std}}},
+        float low = {{{low}}}, float high = {{{high}}}, float per_grey = {{{per_grey}}}, int64[3] rgb = {{1, 1, 3}},
         float half = {{0.5}}, float[2] unscaled = {{1, 1}},
         int64[1] first = {{0}}, int64[2] origin = {{0, 0}}, int64[2] spatial = {{2, 3}}, int64[2] leading = {{1, 3}},
         int64[1,2] swapped = {{1, 0}}
@@ -94,7 +105,8 @@ _FEEDING = """
         wanted = Div(short_side, shorter)
         capped = Div(max_side, longer)
         least_factor = Min(wanted, capped)
-        by_channel = Transpose<perm=[2, 0, 1]>(image)
+        {eight_bits}
+        by_channel = Transpose<perm=[2, 0, 1]>(greys)
         ordered = Gather(by_channel, channels)
         floats = Cast<to=1>(ordered)
         planes = Unsqueeze(floats, first)
@@ -117,6 +129,7 @@ _FEEDING = """
 
 def _feeding(config: Config, ir_version: int) -> onnx.ModelProto:
     rule = config.conventions.resize
+    low, high = config.PIXEL_RANGE or (0, 255)
     text = _FEEDING.format(
         ir_version=ir_version,
         opset=OPSET,
@@ -128,6 +141,11 @@ def _feeding(config: Config, ir_version: int) -> onnx.ModelProto:
         mean=", ".join(map(str, config.PIXEL_MEANS[0][0])),
         std=", ".join(map(str, config.PIXEL_STDS)),
         resize=_RESIZES[rule],
+        image_type="float[height, width, colours]" if config.PIXEL_RANGE else "uint8[height, width, 3]",
+        eight_bits=_FROM_LEVELS if config.PIXEL_RANGE else "greys = Identity(image)",
+        low=low,
+        high=high,
+        per_grey=(high - low) / 255,
     )
     model = onnx.parser.parse_model(text)
     used = {name for node in model.graph.node for name in node.input}

@@ -11,23 +11,26 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from rcnn_cli.config.building import Request
 from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.schema import Config
+from rcnn_cli.data.arrays import array_picture
 from rcnn_cli.data.batches import Packed, pack
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.examples import Example, Slot, example_of, least_side
+from rcnn_cli.data.examples import Example, Slot, example_of
+from rcnn_cli.data.levels import PixelRange, extent_of, flattened_warning, is_flattened
 from rcnn_cli.data.order import images_at_once
-from rcnn_cli.data.pictures import Picture, PictureError, as_picture, decoding, read_picture
+from rcnn_cli.data.pictures import Picture, PictureError, as_picture, decoding, page_numbers, read_picture
 from rcnn_cli.data.resize import padded
 from rcnn_cli.engine.inference import Found, Inference
 from rcnn_cli.engine.runtime import Hardware, start_runtime
-from rcnn_cli.engine.trained import classes_found_by, loaded_model, model_weights
+from rcnn_cli.engine.trained import classes_found_by, loaded_model, model_weights, threshold_of
 from rcnn_cli.explain.drawing import Drawing, class_colour
-from rcnn_cli.messages import InputError
+from rcnn_cli.messages import InputError, log
 
-Source = str | os.PathLike[str] | Image.Image | Array
+Source = str | os.PathLike[str] | Image.Image | Array | Tensor | Picture
 _Canvas = tuple[int, int]
 _Members = list[tuple[int, Example]]  # of a batch, each with its place among the sources
 _Failures = deque[tuple[int, InputError]]
@@ -66,7 +69,7 @@ class Prediction:
 
     def drawn_on(self, image: Source) -> Image.Image:
         """An upright copy of the picture, from 640 to 1,600 pixels long, that shows the detections."""
-        drawing = Drawing(_picture(image, _LEAST_DRAWN_SIDE).image, self.size)
+        drawing = Drawing(_picture(image, self._config.PIXEL_RANGE, _LEAST_DRAWN_SIDE).image, self.size)
         if self._config.MODEL.MASK_ON:
             zoomed = self._found._replace(boxes=self.boxes * np.float32(drawing.zoom))
             for mask, label in zip(zoomed.masks(*drawing.image.size, self._config), self.labels.tolist()):
@@ -91,6 +94,8 @@ class Predictor:
             )
         self.config = model.config
         self.classes, self.category_ids, _ = classes_found_by(model, weights)
+        self.threshold = threshold_of(weights)
+        self._has_warned_of_levels = False
         self._inference = Inference(model, start_runtime(hardware))
         key = "RETINANET.INFERENCE_TH" if self.config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
         self._own_threshold = 0.0 if key in request.typed else flatten(self.config)[key]  # one typed outright stands
@@ -107,9 +112,9 @@ class Predictor:
         return lowered
 
     def predict(self, pictures: Source | Iterable[Source], threshold: float | None = None) -> list[Prediction]:
-        """A prediction for each path, PIL image or uint8 RGB array [H, W, 3], without the scores under `threshold`."""
+        """A prediction for each path, PIL image, RGB array or tensor, without the scores under `threshold`."""
         is_one = isinstance(pictures, str | os.PathLike | Image.Image) or (
-            isinstance(pictures, np.ndarray) and pictures.ndim < 4
+            isinstance(pictures, np.ndarray | Tensor) and pictures.ndim < 4
         )
         sources: Any = [pictures] if is_one else pictures
         predictions = {}
@@ -177,8 +182,23 @@ class Predictor:
 
     def _example(self, source: Source) -> Example:
         test = self.config.TEST
-        picture = _picture(source, least_side(test.SCALE, self.config))
+        picture = _picture(source, self.config.PIXEL_RANGE)
+        self._warn_of_loss(source, picture)
         return example_of(picture, Slot(0, test.SCALE, test.MAX_SIZE), self.config)
+
+    def _warn_of_loss(self, source: Source, picture: Picture) -> None:
+        """Say what the network will not see of a picture: its other pages, or its contrast."""
+        if isinstance(source, str | os.PathLike) and len(page_numbers(os.fspath(source))) > 1:
+            log.warning(f"Only the first page of {source} is read. `PIL.ImageSequence.Iterator` gives them all.")
+        if picture.levels is not None and not self._has_warned_of_levels:
+            extent = extent_of(picture.levels)
+            if is_flattened(extent, self.config.PIXEL_RANGE):
+                self._has_warned_of_levels = True
+                log.warning(flattened_warning(_name(source), extent, self.config.PIXEL_RANGE))
+
+
+def _name(source: Source) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "a picture"
 
 
 @contextmanager
@@ -187,32 +207,21 @@ def _reading(source: Source) -> Iterator[None]:
         with decoding():
             yield
     except PictureError as error:
-        name = source if isinstance(source, str | os.PathLike) else "a picture"
-        raise InputError(f"Cannot read {name}: {error}.") from error
+        raise InputError(f"Cannot read {_name(source)}: {error}.") from error
 
 
-def _picture(source: Source, least_side: int | None) -> Picture:
+def _picture(source: Source, pixel_range: PixelRange, least_side: int | None = None) -> Picture:
     with _reading(source):
         if isinstance(source, str | os.PathLike):
-            return read_picture(os.fspath(source), least_side=least_side)
-        return as_picture(source if isinstance(source, Image.Image) else _as_image(source))
+            return read_picture(os.fspath(source), least_side=least_side, pixel_range=pixel_range)
+        if isinstance(source, Image.Image):
+            return as_picture(source, pixel_range=pixel_range)
+        return source if isinstance(source, Picture) else array_picture(source, pixel_range)
 
 
 def _kept(source: Source) -> Source:
     """A camera's loop may refill one array, and a `with` block close its image, before a thread gets there."""
     with _reading(source):
+        if isinstance(source, Tensor):
+            return source.detach().clone()
         return source.copy() if isinstance(source, np.ndarray | Image.Image) else source
-
-
-def _as_image(array: Array) -> Image.Image:
-    array = np.asarray(array)
-    if (
-        array.dtype != np.uint8
-        or not array.size
-        or array.ndim not in (2, 3)
-        or array.shape[2:] not in ((), (1,), (3,), (4,))
-    ):
-        raise PictureError(
-            f"an array must be uint8 [height, width, 3], in RGB order, and this is {array.dtype} {list(array.shape)}"
-        )
-    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)

@@ -2,22 +2,23 @@
 
 from rcnn_cli.config.building import Request, build, fit_schedule, updated
 from rcnn_cli.config.keys import Settings, checked, flatten
+from rcnn_cli.config.limits import raised_limits
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.coco import key
 from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.pixel_range import with_pixel_range
 from rcnn_cli.data.sources import anchored
 from rcnn_cli.data.splits import with_class_count
-from rcnn_cli.messages import InputError, first_few, log
+from rcnn_cli.engine.architecture import KIND, OF_TESTING, brought_by, is_of_network
+from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.weights.checkpoints import PLACES
-from rcnn_cli.weights.record import FEEDING, NETWORK_SECTIONS, Classes, Weights
+from rcnn_cli.weights.record import FEEDING, Classes, Weights
 
-_OF_TESTING = ("RETINANET.INFERENCE_TH", "RETINANET.PRE_NMS_TOP_N", "MRCNN.THRESH_BINARIZE")
 _NOT_OF_SCORES = (*PLACES, "TEST.EVAL_PERIOD", "TEST.EVAL_COUNT")
-_KIND = ("MODEL.CONV_BODY", "MODEL.FASTER_RCNN", "MODEL.RPN_ONLY", "MODEL.MASK_ON", "RETINANET.RETINANET_ON")
 
 
 def with_weights(request: Request, weights: Weights | None) -> Config:
-    """For training. Weights overrule a config file on how they are fed, and the command line overrules both."""
+    """For training. Weights overrule a config file on their shape and feeding; the command line overrules both."""
     asked = request.build()
     if weights is None:
         return asked
@@ -25,6 +26,7 @@ def with_weights(request: Request, weights: Weights | None) -> Config:
     if weights.maker == "Detectron" and (asked.MODEL.CONVENTIONS, asked.PIXEL_ORDER) == ("detectron", "BGR"):
         # Its files do not record this, and a config written for one of them does.
         decided = {name: value for name, value in decided.items() if not (name in FEEDING and request.in_files(name))}
+    decided = brought_by(weights, request) | decided
     config = request.build(decided)
     before, after = flatten(asked), flatten(config)
     if changed := [f"{name} {_bare(after[name])}" for name in decided if before[name] != after[name]]:
@@ -48,7 +50,21 @@ def _bare(value: object) -> object:
 
 
 def with_data(config: Config, request: Request, train: Dataset) -> Config:
-    return fit_schedule(updated(with_class_count(config, request, train), anchored(config)), len(train.images))
+    config = with_pixel_range(with_class_count(config, request, train), train)
+    return fit_schedule(updated(_with_limits(config, request, train), anchored(config)), len(train.images))
+
+
+def _with_limits(config: Config, request: Request, train: Dataset) -> Config:
+    """A limit that the user set stands. The result is fitted once and for all, as a run must be to be repeated."""
+    if not config.FIT_LIMITS:
+        return config
+    counts = train.with_objects(~train.objects.is_crowd).object_counts().tolist()
+    outright = request.given_after("FIT_LIMITS")
+    raised = {name: value for name, value in raised_limits(config, counts).items() if name not in outright}
+    if raised:
+        listed = ", ".join(f"{name} {value}" for name, value in raised.items())
+        log.info(f"To suit images of up to {counted(max(counts), 'object')}, using {listed}.")
+    return updated(config, raised | {"FIT_LIMITS": False})
 
 
 def classes_of(train: Dataset) -> Classes:
@@ -64,7 +80,7 @@ def for_inference(request: Request, weights: Weights) -> Config:
     if weights.maker != "rcnn" and request.files:
         return updated(with_weights(request, weights), count)
     files = [
-        {name: value for name, value in layer.items() if value != () and not _is_of_network(name)}
+        {name: value for name, value in layer.items() if value != () and not _is_the_models_own(name)}
         for layer in request.files
     ]
     config = build(*weights.config, *files, weights.decided, request.typed, count)
@@ -77,12 +93,13 @@ def for_inference(request: Request, weights: Weights) -> Config:
 
 def _tell_what_is_taken(request: Request, weights: Weights, settings: Settings) -> None:
     own, asked = flatten(build(*weights.config, request.typed)), flatten(request.build())
-    if others := [f"{name} {asked[name]}" for name in _KIND if request.in_files(name) and asked[name] != own[name]]:
+    kind = (*KIND, "MODEL.MASK_ON")
+    if others := [f"{name} {asked[name]}" for name in kind if request.in_files(name) and asked[name] != own[name]]:
         log.warning(f"--cfg describes another network ({first_few(others)}), but {weights.source} brings its own.")
-    of_testing = [name for name in own if name.startswith(("TEST.", *_OF_TESTING)) and name not in _NOT_OF_SCORES]
+    of_testing = [name for name in own if name.startswith(("TEST.", *OF_TESTING)) and name not in _NOT_OF_SCORES]
     if taken := [f"{name} {settings[name]}" for name in of_testing if settings[name] != own[name]]:
         log.info(f"From --cfg, in place of the model's own: {first_few(taken, 12)}.")
 
 
-def _is_of_network(name: str) -> bool:
-    return name.startswith(NETWORK_SECTIONS) and name not in _OF_TESTING
+def _is_the_models_own(name: str) -> bool:
+    return is_of_network(name) or name == "PIXEL_RANGE"

@@ -23,5 +23,10 @@ def loaded_model(weights: Weights, request: Request) -> Detector:
     return model
 
 
+def threshold_of(weights: Weights) -> float:
+    """The least score worth showing: the one that training suggested, if the weights record one."""
+    return 0.5 if weights.threshold is None else weights.threshold
+
+
 def classes_found_by(model: Detector, weights: Weights) -> Classes:
     return Classes(("object",), (1,)) if model.config.MODEL.RPN_ONLY else weights.classes

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
+from rcnn_cli.files.paths import expand_home
 from rcnn_cli.files.writing import cache_folder, whole
 from rcnn_cli.messages import InputError, log
 from rcnn_cli.progress import Progress
@@ -23,7 +24,7 @@ def fetch(source: str) -> Path:
         return fetch(_NEW_HOME + source.removeprefix(_OLD_HOME))
     download = {"hf": _from_hub, "http": _from_url, "https": _from_url}.get(scheme) if name else None
     if download is None:
-        return Path(source).expanduser()
+        return expand_home(source)
     try:
         return download(source)
     except Exception as error:  # the hub passes on the errors of its HTTP client, which share no base with OSError

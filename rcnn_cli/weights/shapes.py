@@ -117,4 +117,6 @@ def _mask_head_settings(tensors: Tensors) -> Settings:
     if convs := count(tensors, r"mask_head\.convs\.\d+\.weight"):
         head = "v1up" if convs == 2 else "v1up4convs" + "_gn" * ("mask_head.convs.0.norm.weight" in tensors)
         settings |= {"MRCNN.ROI_MASK_HEAD": f"mask_rcnn_heads.mask_rcnn_fcn_head_{head}", "MRCNN.RESOLUTION": 28}
+        width = len(tensors["mask_head.convs.0.weight"])
+        settings["MRCNN.CONV_HEAD_DIM"] = 0 if width == logits.shape[1] else width
     return settings

@@ -51,6 +51,7 @@ _FASTER = {
 _MASK = {
     "MRCNN.ROI_MASK_HEAD": "mask_rcnn_heads.mask_rcnn_fcn_head_v1up4convs",
     "MRCNN.DIM_REDUCED": 256,
+    "MRCNN.CONV_HEAD_DIM": 0,
     "MRCNN.DILATION": 1,
     "MRCNN.CLS_SPECIFIC_MASK": True,
     "MRCNN.ROI_XFORM_RESOLUTION": 14,
@@ -68,7 +69,7 @@ _RETINA = {
 }
 
 
-def export_torchvision(model: Detector, classes: Classes, path: Path) -> dict[str, Any]:
+def export_torchvision(model: Detector, classes: Classes, threshold: float, path: Path) -> dict[str, Any]:
     """Write the state dict. Gives the Python that builds a model for it, and the name of each of its labels."""
     config = model.config
     _require_expressible(config)
@@ -88,8 +89,10 @@ def export_torchvision(model: Detector, classes: Classes, path: Path) -> dict[st
     return {
         "file": str(path),
         "labels": dict(enumerate(labels)),
+        "threshold": threshold,
+        "pixel_range": config.PIXEL_RANGE,
         "notes": [],
-        "python": _python(config, len(labels), path),
+        "python": _python(config, len(labels), path) + _python_for_use(config, threshold),
     }
 
 
@@ -114,6 +117,18 @@ def _with_label_zero(tensors: Tensors) -> Tensors:
         rows = tensors[name].unflatten(0, (RETINA_SLOTS, -1))
         padded[name] = torch.cat([torch.full_like(rows[:, :1], value), rows], 1).flatten(0, 1)
     return padded
+
+
+def _python_for_use(config: Config, threshold: float) -> str:
+    """What a state dict has no place for."""
+    lines = f"threshold = {threshold}  # keep the detections that score at least this\n"
+    if config.PIXEL_RANGE:
+        low, high = config.PIXEL_RANGE
+        lines += (
+            "def scaled(levels):  # from a picture's own levels [1 or 3, height, width] to the model's input\n"
+            f"    return ((levels.float() - {low}) / {high - low}).clamp(0, 1).expand(3, -1, -1)\n"
+        )
+    return lines
 
 
 def _python(config: Config, labels: int, path: Path) -> str:

@@ -18,12 +18,12 @@ from rcnn_cli.engine.inference import Found
 from rcnn_cli.engine.runtime import Runtime
 from rcnn_cli.engine.trained import loaded_model
 from rcnn_cli.messages import RunError
-from rcnn_cli.model.building import build_detector
 from rcnn_cli.weights.checkpoints import describe, on_host, write_tensors
 from rcnn_cli.weights.reading import read_weights
 from rcnn_cli.weights.record import Classes
-from tests.support import FAMILY, ROOT, batch_of, demo_config
+from tests.support import ROOT, batch_of, demo_config
 from tests.torchvision_models import SIZES, assert_same_detections, photograph, their_detections, their_model
+from tests.untrained import untrained
 
 
 def test_a_path_an_image_an_array_and_a_rotated_photograph_give_the_same(demo_run, shapes):
@@ -86,18 +86,6 @@ def test_predict_writes_over_nobodys_pictures(rcnn, demo_run, shapes):
     assert "written over" in rcnn("predict", demo_run, "pictures", "-o", ".", status=2).err
 
 
-def untrained(kind, *layers):
-    config = demo_config(FAMILY[kind], *layers)
-    model = build_detector(config)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight *= 12 if name.endswith(("classes.weight", "objectness.weight")) else 1
-    write_tensors(
-        Path("model.safetensors"), on_host(model.state_dict()), describe(config, Classes(("猫", "b", "c"), (4, 5, 6)))
-    )
-    return "model.safetensors"
-
-
 def test_predict_gives_and_draws_masks(rcnn, shapes):
     model, path = untrained("mask"), shapes / "images" / "val_002.jpg"
     rcnn("predict", model, path, "-o", "out", "--threshold", 0.2)
@@ -152,14 +140,22 @@ def test_onnx_agrees_on_other_sizes_and_on_nothing(kind, conventions, rcnn):
     runtime = pytest.importorskip("onnxruntime")
     coarse = {"FPN.RPN_MAX_LEVEL": 6} if kind == "mask" else {}  # a level whose size is rounded up
     model = untrained(
-        kind, coarse, {"MODEL.CONVENTIONS": conventions, "TEST.SCORE_THRESH": 0.6, "RETINANET.INFERENCE_TH": 0.02}
+        kind,
+        coarse,
+        {"MODEL.CONVENTIONS": conventions, "TEST.SCORE_THRESH": 0.6, "RETINANET.INFERENCE_TH": 0.02},
+        threshold=0.65,
     )
-    rcnn("export", model, "--format", "onnx", "-o", "model.onnx", "--json")
+    summary = rcnn("export", model, "--format", "onnx", "-o", "model.onnx", "--json").json
     assert str(ROOT).encode() not in Path("model.onnx").read_bytes()
     session, ours = runtime.InferenceSession("model.onnx"), load(model, "cpu")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])[1] == (
         "object" if kind == "rpn" else "猫"
     )
+    assert json.loads(session.get_modelmeta().custom_metadata_map["threshold"]) == ours.threshold == 0.65
+    photograph(90, 70).save("photo.jpg")
+    exec(summary["python"], scope := {})
+    assert_allclose(scope["scores"][:5], ours.predict("photo.jpg", 0.65)[0].scores[:5], atol=5e-3)
+    assert (scope["scores"] >= 0.65).all()
     for picture in (
         photograph(128, 128),
         photograph(57, 301),

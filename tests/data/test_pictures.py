@@ -64,13 +64,13 @@ def test_a_damaged_file_is_read_or_refused_with_a_reason(kind):
 @pytest.mark.parametrize("level", [-1, 65536])
 def test_pixels_past_16_bits_are_refused_and_not_clipped(level):
     Image.fromarray(np.array([[0, 65535]], np.int32)).save("fits.tif")
-    assert np.asarray(read_picture("fits.tif").image)[0, :, 0].tolist() == [0, 255]
+    assert np.asarray(read_picture("fits.tif", pixel_range=()).image)[0, :, 0].tolist() == [0, 255]
     Image.fromarray(np.array([[0, level]], np.int32)).save("wide.tif")
     with pytest.raises(PictureError, match="range is unknown"):
-        read_picture("wide.tif")
+        read_picture("wide.tif", pixel_range=())
 
 
-def test_a_colour_picture_that_pillow_has_cut_to_4_bits_gets_a_warning(rcnn):
+def test_a_nearly_black_picture_gets_a_warning(rcnn):
     coco = small_coco([[[10, 10, 30, 20], [50, 10, 30, 20]]] * 3)
     file = write_coco(Path("data"), coco, pictures={2: np.full((80, 100, 3), 4095 >> 8, np.uint8)})
     assert "1 image nearly black (p2.png)" in json.dumps(rcnn("check", "--data", file, "--json").json["findings"])

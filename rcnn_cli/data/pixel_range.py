@@ -1,0 +1,42 @@
+"""Fitting `PIXEL_RANGE` to the training pictures, and holding other pictures against it."""
+
+import os
+from contextlib import suppress
+
+import numpy as np
+
+from rcnn_cli.config.building import updated
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.levels import Extent, extent_of, flattened_warning, is_flattened, range_for
+from rcnn_cli.data.pictures import PictureError, read_levels
+from rcnn_cli.messages import log
+
+_MOST_READ = 200  # pictures, spread evenly over the data set
+
+
+def with_pixel_range(config: Config, train: Dataset) -> Config:
+    """`config` with a range that suits the deep pictures of `train`, unless it has one."""
+    if config.PIXEL_RANGE or not (extents := _extents(train)) or not (fitted := range_for(list(extents.values()))):
+        return config
+    log.info(f"To suit the pictures' levels, using PIXEL_RANGE ({fitted[0]:g}, {fitted[1]:g}).")
+    return updated(config, {"PIXEL_RANGE": fitted})
+
+
+def warn_of_levels(config: Config, dataset: Dataset) -> None:
+    """Name a picture of `dataset` that the model's range does not suit, if there is one."""
+    for name, extent in _extents(dataset).items():
+        if is_flattened(extent, config.PIXEL_RANGE):
+            log.warning(flattened_warning(name, extent, config.PIXEL_RANGE))
+            return
+
+
+def _extents(dataset: Dataset) -> dict[str, Extent]:
+    """Of the deep pictures in a sample, by path."""
+    paths = dataset.images.paths
+    extents = {}
+    for path in paths[np.linspace(0, len(paths) - 1, min(len(paths), _MOST_READ)).round().astype(int)]:
+        with suppress(PictureError):  # the checks of the data report it
+            if (levels := read_levels(path)) is not None:
+                extents[os.fsdecode(path)] = extent_of(levels)
+    return extents
