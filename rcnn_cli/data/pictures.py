@@ -20,7 +20,8 @@ from rcnn_cli.data.levels import PixelRange, extent_of, fits_sixteen_bits, range
 
 AnyPath = str | bytes | Path
 MAX_PIXELS = 178_000_000  # just under Pillow's own limit
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".avif", ".ppm", ".pgm", ".jp2"}
+JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")  # these have 8 bits and one page, so need not be opened to learn that
+SUFFIXES = {*JPEG_SUFFIXES, ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".avif", ".ppm", ".pgm", ".jp2"}
 # Pillow knows more, but opens some of them by running another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "PPM", "JPEG2000")
 _TURNS = {

@@ -1,15 +1,14 @@
 """Fitting `PIXEL_RANGE` to the training pictures, and holding other pictures against it."""
 
+import math
 import os
 from contextlib import suppress
-
-import numpy as np
 
 from rcnn_cli.config.building import updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.levels import Extent, extent_of, flattened_warning, is_flattened, range_for
-from rcnn_cli.data.pictures import PictureError, read_levels
+from rcnn_cli.data.pictures import JPEG_SUFFIXES, PictureError, read_levels
 from rcnn_cli.messages import log
 
 _MOST_READ = 200  # pictures, spread evenly over the data set
@@ -33,10 +32,10 @@ def warn_of_levels(config: Config, dataset: Dataset) -> None:
 
 def _extents(dataset: Dataset) -> dict[str, Extent]:
     """Of the deep pictures in a sample, by path."""
-    paths = dataset.images.paths
+    paths = [path for path in map(os.fsdecode, dataset.images.paths) if not path.lower().endswith(JPEG_SUFFIXES)]
     extents = {}
-    for path in paths[np.linspace(0, len(paths) - 1, min(len(paths), _MOST_READ)).round().astype(int)]:
+    for path in paths[:: max(1, math.ceil(len(paths) / _MOST_READ))]:
         with suppress(PictureError):  # the checks of the data report it
             if (levels := read_levels(path)) is not None:
-                extents[os.fsdecode(path)] = extent_of(levels)
+                extents[path] = extent_of(levels)
     return extents

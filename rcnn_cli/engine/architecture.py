@@ -45,6 +45,8 @@ def _lacking(config: Config) -> tuple[str, ...]:
 
 
 def _chooses_network(request: Request) -> bool:
-    """Whether the config describes another network than the default one, or the command line another kind."""
-    default = _architecture(build(*read_layers("finetune")))
-    return _architecture(build(*request.files)) != default or any(name in request.typed for name in KIND)
+    """Whether the config describes another network than the default, masks aside, or the command line does."""
+    given, default = (
+        _architecture(build(*layers, {"MODEL.MASK_ON": False})) for layers in (request.files, read_layers("finetune"))
+    )
+    return given != default or any(name in request.typed for name in KIND)

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rcnn_cli.data.levels import PixelRange
-from rcnn_cli.data.pictures import SUFFIXES, Picture, PictureError, page_numbers, read_pages
+from rcnn_cli.data.pictures import JPEG_SUFFIXES, SUFFIXES, Picture, PictureError, page_numbers, read_pages
 from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError, first_few, log
 
 MARK = ".made-by-rcnn"  # in a folder of drawn pictures, which is then never taken for input
 _UNREAD = {".heic", ".heif"}
-_OF_ONE_PAGE = {".jpg", ".jpeg", ".jfif"}  # most files, which need not be opened to be counted
 
 
 class Page(NamedTuple):
@@ -33,7 +32,7 @@ def find_pages(arguments: Sequence[str]) -> list[Page]:
 
 
 def _pages_of(path: Path) -> list[Page]:
-    numbers = [0] if path.suffix.lower() in _OF_ONE_PAGE else page_numbers(path)
+    numbers = [0] if path.suffix.lower() in JPEG_SUFFIXES else page_numbers(path)
     return [Page(path, number if len(numbers) > 1 else None) for number in numbers]
 
 

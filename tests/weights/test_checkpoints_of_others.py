@@ -128,7 +128,8 @@ def test_our_own_weights_alone_bring_their_architecture_and_not_their_recipe(kin
 
 
 def test_masks_can_be_added_and_a_config_that_describes_a_network_keeps_it():
-    with_masks, _ = started_from(untrained(), **{"MODEL.MASK_ON": True, "FPN.RPN_ANCHOR_START_SIZE": 12})
+    Path("mine.yaml").write_text("_BASE_: finetune\nMODEL: {MASK_ON: true}")
+    with_masks, _ = started_from(untrained(), "mine.yaml", **{"FPN.RPN_ANCHOR_START_SIZE": 12})
     assert (with_masks.mask_head is not None, with_masks.config.FPN.RPN_ANCHOR_START_SIZE) == (True, 12)
     chosen, _ = started_from(untrained("rpn", {"FPN.DIM": 16, "FPN.RPN_ANCHOR_START_SIZE": 9}), "demo")
     assert (chosen.config.MODEL.RPN_ONLY, chosen.config.FPN.RPN_ANCHOR_START_SIZE) == (False, 20)
