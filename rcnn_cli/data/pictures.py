@@ -113,12 +113,25 @@ def read_pages(
             yield deep_picture(levels, pixel_range, high.orientation)
 
 
-def page_numbers(path: AnyPath) -> list[int]:
-    """The pages or frames that are pictures in their own right: not a TIFF's overviews, or a photograph's depth map."""
-    with suppress(PictureError), _opened(path) as image:
-        count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
-        return [page for page in range(count) if page == 0 or not _is_overview(image, page)]
-    return [0]  # whoever reads it will hear of the damage
+def page_numbers(path: AnyPath) -> Iterator[int]:
+    """The pages or frames that are pictures in their own right: not a TIFF's overviews, or a photograph's depth map.
+
+    They end with the first that is damaged, so that whoever reads it hears why.
+    """
+    yield (page := 0)
+    try:
+        with _opened(path) as image, suppress(EOFError):
+            while image.format != "MPO" and getattr(image, "is_animated", False):
+                image.seek(page := page + 1)
+                if not _is_overview(image):
+                    yield page
+    except PictureError:
+        yield from [page] if page else []
+
+
+def has_pages(path: AnyPath) -> bool:
+    """Whether there is more to a file than `read_picture` gives."""
+    return any(page_numbers(path))
 
 
 def read_levels(path: AnyPath) -> Array | None:
@@ -135,11 +148,10 @@ def _opened(path: AnyPath) -> Iterator[ImageFile.ImageFile]:
         yield image
 
 
-def _is_overview(image: Image.Image, page: int) -> bool:
-    if not isinstance(image, TiffImagePlugin.TiffImageFile):
-        return False
-    image.seek(page)
-    return bool(image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101)  # a smaller copy, or a transparency mask
+def _is_overview(image: Image.Image) -> bool:
+    """Whether a TIFF's page is a smaller copy of another, or its transparency mask."""
+    is_tiff = isinstance(image, TiffImagePlugin.TiffImageFile)
+    return is_tiff and bool(image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 0b101)
 
 
 def _has_deep_colour(image: ImageFile.ImageFile) -> bool:

@@ -22,7 +22,7 @@ from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.examples import Example, Slot, example_of
 from rcnn_cli.data.levels import PixelRange, extent_of, flattened_warning, is_flattened
 from rcnn_cli.data.order import images_at_once
-from rcnn_cli.data.pictures import Picture, PictureError, as_picture, decoding, page_numbers, read_picture
+from rcnn_cli.data.pictures import Picture, PictureError, as_picture, decoding, has_pages, read_picture
 from rcnn_cli.data.resize import padded
 from rcnn_cli.engine.inference import Found, Inference
 from rcnn_cli.engine.runtime import Hardware, start_runtime
@@ -188,7 +188,7 @@ class Predictor:
 
     def _warn_of_loss(self, source: Source, picture: Picture) -> None:
         """Say what the network will not see of a picture: its other pages, or its contrast."""
-        if isinstance(source, str | os.PathLike) and len(page_numbers(os.fspath(source))) > 1:
+        if isinstance(source, str | os.PathLike) and has_pages(os.fspath(source)):
             log.warning(f"Only the first page of {source} is read. `PIL.ImageSequence.Iterator` gives them all.")
         if picture.levels is not None and not self._has_warned_of_levels:
             extent = extent_of(picture.levels)

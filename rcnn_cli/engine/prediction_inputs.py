@@ -32,7 +32,7 @@ def find_pages(arguments: Sequence[str]) -> list[Page]:
 
 
 def _pages_of(path: Path) -> list[Page]:
-    numbers = [0] if path.suffix.lower() in JPEG_SUFFIXES else page_numbers(path)
+    numbers = [0] if path.suffix.lower() in JPEG_SUFFIXES else list(page_numbers(path))
     return [Page(path, number if len(numbers) > 1 else None) for number in numbers]
 
 

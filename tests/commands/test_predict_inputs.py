@@ -80,8 +80,9 @@ def test_a_tiffs_overview_and_a_photographs_second_view_are_not_pages():
     assert find_pages(["a.tif", "b.png"]) == [(Path("a.tif"), None), (Path("b.png"), None)]
 
 
-def test_the_pages_before_a_damaged_one_are_kept(rcnn):
-    photograph(90, 70).save("cut.tif", save_all=True, append_images=[photograph(91, 70)])
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])  # a page's tags come before its pixels, or after them
+def test_the_pages_before_a_damaged_one_are_kept(compression, rcnn):
+    photograph(90, 70).save("cut.tif", compression=compression, save_all=True, append_images=[photograph(91, 70)])
     Path("cut.tif").write_bytes(Path("cut.tif").read_bytes()[:-9000])
     ran = rcnn("predict", untrained(), "cut.tif", "--no-pictures", "--json")
     assert (ran.json["images"], ran.json["damaged"]) == (1, ["cut.tif"])
