@@ -10,7 +10,8 @@ from rcnn_cli.config.building import Request, build
 from rcnn_cli.config.keys import KEYS, checked, flatten
 from rcnn_cli.config.limits import raised_limits
 from rcnn_cli.config.reading import read_layers
-from rcnn_cli.data.splits import checked_data
+from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.splits import read_data
 from rcnn_cli.engine.resolve import with_data
 from rcnn_cli.messages import InputError
 from tests.support import small_coco, write_coco
@@ -56,7 +57,7 @@ def test_the_finetune_configs_fit_the_limits_that_the_user_has_not_set(cfg, type
     boxes = [[place % 20 * 5, place // 20 * 5, 4, 4] for place in range(300)]
     data = (str(write_coco(Path("data"), small_coco([boxes]))),)
     request = Request(tuple(read_layers(cfg)), {"TRAIN.DATASETS": data, "TEST.DATASETS": data} | typed)
-    config = with_data(request.build(), request, checked_data(request.build()).train)
+    config = with_data(request.build(), request, read_data(request.build(), Findings()).train)
     assert (detections, proposals) == (config.TEST.DETECTIONS_PER_IM, config.TEST.RPN_POST_NMS_TOP_N)
     assert not config.FIT_LIMITS  # so that the run's own config repeats it
 
