@@ -1,15 +1,17 @@
 """The `rcnn` program: its commands, and what becomes of an error."""
 
 import io
-import signal
+import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from rcnn_cli.commands import check, config, dump_blobs, evaluate, export, inspect_anchors, predict, train
 from rcnn_cli.commands.usage import Command, Program
+from rcnn_cli.engine.signals import interrupt_on_signals
 from rcnn_cli.messages import InputError, RunError, log, log_to_terminal
 
 app = typer.Typer(
@@ -64,7 +66,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_signals()
     log_to_terminal()
     try:
         app(prog_name="rcnn")
@@ -78,3 +80,23 @@ def main() -> None:
         )
         log.error("\n".join([failure, *getattr(error, "__notes__", [])]))
         sys.exit(1)
+    except Exception as error:
+        if os.environ.get("RCNN_TRACEBACK"):
+            raise
+        log.error(_explained(error))
+        sys.exit(1)
+
+
+def _explained(error: Exception) -> str:
+    """What to say of an error that nothing foresaw. Most are from a size that is too large for the machine."""
+    from rcnn_cli.engine.memory import out_of_memory_or_raise
+
+    with suppress(Exception):
+        if isinstance(error, RuntimeError | MemoryError):
+            advice = "There is not enough memory. Lower the sizes or counts that the config sets."
+            return f"{advice}\n{out_of_memory_or_raise(error)}"
+    said = str(error).strip().partition("\n")[0]
+    return (
+        f"rcnn failed with {type(error).__name__}: {said}\nIf no value that you gave explains that, it is a bug. "
+        "To see where it happened, run the command again with RCNN_TRACEBACK=1."
+    )
