@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from rcnn_cli.commands.main import main
 from rcnn_cli.data.shapes import write_shapes
+from tests import stand_in
 
 pytest.register_assert_rewrite("tests.support", "tests.torchvision_models")
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -19,6 +20,7 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if bool(item.get_closest_marker("stand_in")) == stand_in.is_loaded()]
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="there is no GPU"))

@@ -28,8 +28,9 @@ def check(
     """
     from rcnn_cli.config.rules import warn_of_unread_anchors
     from rcnn_cli.data.findings import Finding, Findings
+    from rcnn_cli.data.fitting import fitted_to, warn_of_misfit
     from rcnn_cli.data.sources import data_settings
-    from rcnn_cli.data.splits import read_data, with_class_count
+    from rcnn_cli.data.splits import read_data
     from rcnn_cli.explain.data_summary import contact_sheet, describe_data
     from rcnn_cli.explain.drawing import save_picture
 
@@ -44,7 +45,7 @@ def check(
             found = read_data(request.build(), findings)
             splits = {"train": found.train, "val": found.val}
             if not findings.errors:
-                with_class_count(config, request, found.train)
+                warn_of_misfit(found, fitted_to(found.train, config, request), findings)
         except InputError as error:
             splits = {}
             findings.found.append(Finding("error", str(error)))

@@ -60,7 +60,7 @@ def dump_blobs(
             model = loaded_model(model_weights(weights, request), request)
             config = model.config
         split = None if image else split_of_run(weights, data or ()) or split_of_run(cfg, data or ())
-        dataset, plan, config = pick(config, request, image or [], iteration, split)
+        dataset, plan, config = pick(config, request, image or [], iteration, split, is_trained=bool(weights))
         minibatch = Minibatch(dataset, plan, config, on_field=iteration is None, model=model)
         with whole(folder / "blobs.npz") as partial, partial.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, **minibatch.blobs)

@@ -63,6 +63,10 @@ def _program(
 
 
 def main() -> None:
+    # OpenMP's threads spin while they wait for each other, and on a busy machine they take the cores from those that
+    # have work. It reads this as PyTorch is imported, which has not happened yet.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -83,7 +83,8 @@ def print_scores(figures: dict[str, Any]) -> None:
         if len(rows) > _MOST_CLASSES:
             say(f"Those are the commonest of {len(rows):,} classes. The report has them all.")
         if these["threshold"] is not None:
-            say(f"Precision and recall are at the suggested score threshold of {these['threshold']:.2f}.")
+            which = "the suggested" if these["threshold"] == these.get("best_threshold", these["threshold"]) else "a"
+            say(f"Precision and recall are at {which} score threshold of {these['threshold']:.2f}.")
             say(_costliest_mistakes(these["lost"]))
 
 

@@ -16,7 +16,7 @@ from rcnn_cli.messages import InputError, log
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_VALUES = 100_000  # with every alias written out
 MAX_BASES = 32
-RUN_CONFIG = "config.yaml"
+RUN, RUN_CONFIG = "run.json", "config.yaml"
 
 _CHECKOUT = Path(__file__).parents[2]
 SHIPPED = _CHECKOUT / "configs" if (_CHECKOUT / "pyproject.toml").exists() else Path(__file__).parent / "shipped"

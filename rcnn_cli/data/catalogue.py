@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.layouts import Source
-from rcnn_cli.data.names import user_path
 from rcnn_cli.data.shapes import SHAPES, shapes_file
+from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError
 
 
@@ -40,7 +40,7 @@ CATALOGUE = _entries()
 
 
 def data_root(config: Config) -> Path:
-    return user_path(config.DATA_ROOT or os.environ.get("RCNN_DATA_ROOT", "."))
+    return expand_home(config.DATA_ROOT or os.environ.get("RCNN_DATA_ROOT", "."))
 
 
 def is_catalogued(name: str) -> bool:

@@ -48,9 +48,12 @@ def check_images(dataset: Dataset, source: Source, exif: Exif, role: Role, findi
     else:
         findings.group("error", name, damaged, "image", "damaged", "A score needs every image: replace or unlist them.")
     deep = [file for file, probe in pairs if probe.is_deep]
-    findings.group("note", name, deep, "image", "with 16-bit pixels", "Scaled from 0..65535 to 0..255.")
+    findings.group("note", name, deep, "image", "of more than 8 bits", "PIXEL_RANGE is what becomes 0..255.")
+    paged = [file for file, probe in pairs if probe.has_pages]
+    fix = "Only the first is read. If others are labelled, save each page as a file."
+    findings.group("warning", name, paged, "image", "with several pages or frames", fix)
     dark = [file for file, probe in pairs if probe.brightest < 20]
-    fix = "If they hold 10 or 12 bits in 16, stretch them to the full range first."
+    fix = "If they were cut down from 16 bits, give the originals."
     findings.group("warning", name, dark, "image", "nearly black", fix)
     dataset = dataset.with_images(np.array([not probe.fault for probe in probes], bool))
     return _settle_frames(dataset, [probe for probe in probes if not probe.fault], exif, findings)

@@ -1,11 +1,9 @@
 """File names as people and tools write them: their parts, their words, and the split that they stand for."""
 
-import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Literal
 
 SplitName = Literal["train", "val", "test"]
@@ -20,11 +18,6 @@ _FILLER = (
     "images?|imgs?|pictures|photos|frames|jpegimages"
 )
 _SPLITS = {split: re.compile(f"({_FILLER})?({some})({_FILLER})?") for split, some in _SPLIT_WORDS.items()}
-
-
-def user_path(name: str | Path) -> Path:
-    """With a leading `~` expanded, unless it is part of the name, as in `~draft.json`."""
-    return Path(name if os.path.lexists(name) else os.path.expanduser(name))  # noqa: PTH111 (Path's own would raise)
 
 
 def path_parts(name: str) -> tuple[str, ...]:

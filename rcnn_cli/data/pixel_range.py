@@ -7,6 +7,7 @@ from contextlib import suppress
 from rcnn_cli.config.building import updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.findings import Findings
 from rcnn_cli.data.levels import Extent, extent_of, flattened_warning, is_flattened, range_for
 from rcnn_cli.data.pictures import JPEG_SUFFIXES, PictureError, read_levels
 from rcnn_cli.messages import log
@@ -22,11 +23,11 @@ def with_pixel_range(config: Config, train: Dataset) -> Config:
     return updated(config, {"PIXEL_RANGE": fitted})
 
 
-def warn_of_levels(config: Config, dataset: Dataset) -> None:
+def warn_of_levels(config: Config, dataset: Dataset, findings: Findings) -> None:
     """Name a picture of `dataset` that the model's range does not suit, if there is one."""
     for name, extent in _extents(dataset).items():
         if is_flattened(extent, config.PIXEL_RANGE):
-            log.warning(flattened_warning(name, extent, config.PIXEL_RANGE))
+            findings.add("warning", dataset.source, flattened_warning(name, extent, config.PIXEL_RANGE))
             return
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from PIL import Image
 
 from rcnn_cli.data.dataset import THUMBNAIL
-from rcnn_cli.data.pictures import Picture, PictureError, PictureTooLarge, read_picture
+from rcnn_cli.data.pictures import JPEG_SUFFIXES, Picture, PictureError, PictureTooLarge, has_pages, read_picture
 from rcnn_cli.files.writing import cache_folder, write_bytes
 from rcnn_cli.progress import Progress
 
 _AT_ONCE = 256
-_VERSION = 3  # of what a probe means; those remembered under another are made again
+_VERSION = 4  # of what a probe means; those remembered under another are made again
 
 
 class Probe(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -31,6 +31,7 @@ class Probe(msgspec.Struct, array_like=True, frozen=True, gc=False):
     brightest: int = 255  # once scaled to 8 bits
     content: int = 0
     thumbnail: bytes = b""
+    has_pages: bool = False
 
 
 def probe_all(paths: Sequence[bytes], annotation_file: str) -> list[Probe]:
@@ -66,11 +67,12 @@ def _probe(path: bytes) -> Probe:
         picture = read_picture(path, upright=False, least_side=32)
     except PictureError as error:
         return Probe(stamp, fault=str(error), is_too_large=isinstance(error, PictureTooLarge))
-    # Pillow gives a 16-bit colour picture as 8 bits without a word, so any picture may be one.
     brightest = int(np.max(picture.image.getextrema()))
     probe = Probe(stamp, picture.size, picture.orientation, picture.is_deep, picture.digest(), brightest=brightest)
     thumbnail = picture.image.resize(THUMBNAIL[:2], Image.Resampling.BOX).tobytes()
-    return msgspec.structs.replace(probe, content=_content(path, picture, probe.digest), thumbnail=thumbnail)
+    is_paged = not os.fsdecode(path).lower().endswith(JPEG_SUFFIXES) and has_pages(path)
+    content = _content(path, picture, probe.digest)
+    return msgspec.structs.replace(probe, content=content, thumbnail=thumbnail, has_pages=is_paged)
 
 
 def _content(path: bytes, picture: Picture, digest: int) -> int:

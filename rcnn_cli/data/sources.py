@@ -9,7 +9,7 @@ from rcnn_cli.config.keys import Settings
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.catalogue import CATALOGUE, catalogued, data_root, is_catalogued
 from rcnn_cli.data.layouts import Source, split_of, training_file, validation_file
-from rcnn_cli.data.names import user_path
+from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError
 
 Role = Literal["TRAIN", "TEST"]
@@ -29,9 +29,9 @@ def data_settings(
     if val:
         settings["TEST.DATASETS"] = _given(val)
     if images is not None:
-        if not user_path(images).is_dir():
+        if not expand_home(images).is_dir():
             raise InputError(f"--images {images} is not a folder.")
-        settings["IMAGE_DIR"] = str(user_path(images).absolute())
+        settings["IMAGE_DIR"] = str(expand_home(images).absolute())
     return settings
 
 
@@ -39,9 +39,9 @@ def _given(paths: Path | Sequence[Path]) -> tuple[str, ...]:
     """Each of them once, as a name for `DATASETS`."""
     names: dict[Path, str] = {}
     for path in [paths] if isinstance(paths, Path) else paths:
-        if not (exists := user_path(path).exists()) and not is_catalogued(str(path)):
+        if not (exists := expand_home(path).exists()) and not is_catalogued(str(path)):
             raise InputError(f"The data {path} does not exist.")
-        names.setdefault(user_path(path).resolve(), str(user_path(path).absolute() if exists else path))
+        names.setdefault(expand_home(path).resolve(), str(expand_home(path).absolute() if exists else path))
     return tuple(names.values())
 
 
@@ -87,13 +87,13 @@ def require_data(config: Config) -> None:
 
 
 def _path_of(name: str, config: Config) -> Path:
-    path = user_path(name)
+    path = expand_home(name)
     return path if path.exists() else data_root(config) / path
 
 
 def source_of(name: str, config: Config, role: Role) -> Source:
     path = _path_of(name, config)
-    images = user_path(config.IMAGE_DIR) if config.IMAGE_DIR else None
+    images = expand_home(config.IMAGE_DIR) if config.IMAGE_DIR else None
     if is_catalogued(name):
         source = catalogued(name, config)
         return source._replace(image_folder=images) if images else source
@@ -122,6 +122,6 @@ def anchored(config: Config) -> Settings:
     return {
         "TRAIN.DATASETS": tuple(dict.fromkeys(whole_path(name, "TRAIN") for name in config.TRAIN.DATASETS)),
         "TEST.DATASETS": tuple(dict.fromkeys(whole_path(name, "TEST") for name in tests)),
-        "IMAGE_DIR": config.IMAGE_DIR and str(user_path(config.IMAGE_DIR).absolute()),
-        "DATA_ROOT": config.DATA_ROOT and str(user_path(config.DATA_ROOT).absolute()),
+        "IMAGE_DIR": config.IMAGE_DIR and str(expand_home(config.IMAGE_DIR).absolute()),
+        "DATA_ROOT": config.DATA_ROOT and str(expand_home(config.DATA_ROOT).absolute()),
     }

@@ -8,21 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rcnn_cli.config.building import Request, updated
+from rcnn_cli.config.building import updated
 from rcnn_cli.config.keys import Settings
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.box_checks import for_scoring, for_training, warn_of_detection_limit
+from rcnn_cli.data.box_checks import for_scoring, for_training
 from rcnn_cli.data.dataset import Array, Dataset, union
 from rcnn_cli.data.findings import Findings
 from rcnn_cli.data.holdout import hold_out, hold_out_by_name
 from rcnn_cli.data.layouts import split_of, validation_file
-from rcnn_cli.data.names import split_mentioned, user_path
+from rcnn_cli.data.names import split_mentioned
 from rcnn_cli.data.reading import Reader, labelled_as, read_checked, read_training_files
 from rcnn_cli.data.results import Results
 from rcnn_cli.data.sources import anchored, scoring_settings
 from rcnn_cli.data.split_checks import TOO_GOOD, compare_classes, without_leaks
 from rcnn_cli.data.stored_split import Split
-from rcnn_cli.messages import InputError, counted, log
+from rcnn_cli.files.paths import expand_home
+from rcnn_cli.messages import InputError, counted
 
 HELD_OUT = "held out"
 
@@ -92,8 +93,6 @@ def _held_out(dataset: Dataset, findings: Findings, earlier: Split | None) -> Ar
 
 
 def _cleaned(train: Dataset, val: Dataset, config: Config, findings: Findings) -> Data:
-    for dataset in (train, val):
-        warn_of_detection_limit(dataset, config.TEST.DETECTIONS_PER_IM, findings)
     val = for_scoring(val, findings) if len(val.objects) else val
     val = labelled_as(val, train.classes, "the training data", findings)
     train = for_training(train, config, findings)
@@ -145,7 +144,7 @@ def scored_sets(
             ScoredSet(name, read(config, "TEST", index, findings)) for index, name in enumerate(config.TEST.DATASETS)
         ]
         # A run may have split a folder whose name makes it look like validation data.
-        whole, are_folders = union([each.whole for each in sets]), data and all(user_path(p).is_dir() for p in data)
+        whole, are_folders = union([each.whole for each in sets]), data and all(expand_home(p).is_dir() for p in data)
         if own and are_folders and own.describes(whole.images):
             sets = [_held_out_set(whole, own, True, findings)]
     else:
@@ -198,17 +197,3 @@ def data_and_split(dataset: Dataset, held_out: bool) -> dict[str, str]:
 
 def _folder_names_split(file: Path) -> bool:
     return split_of(file) is not None and split_mentioned(file.stem) is None
-
-
-def with_class_count(config: Config, request: Request, train: Dataset) -> Config:
-    count = len(train.classes) + 1
-    given = config.MODEL.NUM_CLASSES
-    if given not in (-1, count):
-        fact = (
-            f"MODEL.NUM_CLASSES is {given}, but the data has {counted(count - 1, 'class')} and the background, "
-            f"which make {count}"
-        )
-        if "MODEL.NUM_CLASSES" in request.typed:
-            raise InputError(f"{fact}. Leave it out: the data decides.")
-        log.info(f"{fact}. Using that.")
-    return updated(config, {"MODEL.NUM_CLASSES": count})

@@ -19,7 +19,7 @@ _NEWEST_CARD = 9.0  # that CUDA 12.6 does
 def choose_device(name: str) -> torch.device:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,2})?", name):
         raise InputError(f"The device must be auto, cpu, cuda, cuda:N or mps, not {name}.")
-    device = torch.device({"auto": _best_device, "cuda": lambda: "cuda:0"}.get(name, lambda: name)())
+    device = torch.device(_best_device() if name == "auto" else "cuda:0" if name == "cuda" else name)
     if not (fault := _fault(device)):
         return device
     if name != "auto":

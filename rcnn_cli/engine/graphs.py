@@ -32,7 +32,8 @@ class _Captured(NamedTuple):
 
     def replay(self, batch: Batch) -> Outputs:
         for dtype in {tensor.dtype for tensor in batch if tensor.numel()}:  # one launch copies all of a type
-            torch._foreach_copy_(*([each for each in side if each.dtype == dtype] for side in (self.inputs, batch)))
+            places, values = ([each for each in side if each.dtype == dtype] for side in (self.inputs, batch))
+            torch._foreach_copy_(places, values)
         self.graph.replay()
         return self.outputs
 

@@ -4,11 +4,12 @@ import importlib.util
 from pathlib import Path
 from typing import NamedTuple
 
-from rcnn_cli.config.building import Request, settings_of, to_yaml
+from rcnn_cli.config.building import Request, build, settings_of, to_yaml
 from rcnn_cli.config.reading import RUN_CONFIG
 from rcnn_cli.config.rules import require_model, warn_of_unread_anchors
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.fitting import warn_of_misfit
 from rcnn_cli.data.sources import anchored, require_data
 from rcnn_cli.data.splits import Data, read_data
 from rcnn_cli.data.stored_split import SPLIT
@@ -48,6 +49,7 @@ def prepare(request: Request, folder: RunFolder) -> Job | Record:
         config, data = resuming.resumed(request, about, folder)
         if resuming.is_finished(config, about, folder):
             return dict(about["result"], weights=str(folder.path / BEST))
+        folder.keep_config_unless(to_yaml(build(about["config"])))
         start = resuming.last_state(folder, config, about.pop("result", None))
         job = Job(config, data, folder.path, start or _first_state(config, data, _first_weights(config)))
         log.info(f"Resuming from iteration {job.start.done:,}.")
@@ -76,6 +78,9 @@ def _new_job(request: Request, weights: Weights | None, folder: RunFolder) -> Jo
     data = read_data(config, findings, earlier=split_of_run(config.TRAIN.WEIGHTS, settings=anchored(config)))
     findings.report()
     config = resolve.with_data(config, request, data.train)
+    misfits = Findings()
+    warn_of_misfit(data, config, misfits)
+    misfits.report()
     return Job(config, data, folder.path, _first_state(config, data, weights))
 
 

@@ -2,15 +2,13 @@
 
 from rcnn_cli.config.building import Request, build, fit_schedule, updated
 from rcnn_cli.config.keys import Settings, checked, flatten
-from rcnn_cli.config.limits import raised_limits
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.coco import key
 from rcnn_cli.data.dataset import Dataset
-from rcnn_cli.data.pixel_range import with_pixel_range
+from rcnn_cli.data.fitting import fitted_to
 from rcnn_cli.data.sources import anchored
-from rcnn_cli.data.splits import with_class_count
 from rcnn_cli.engine.architecture import KIND, OF_TESTING, brought_by, is_of_network
-from rcnn_cli.messages import InputError, counted, first_few, log
+from rcnn_cli.messages import InputError, first_few, log
 from rcnn_cli.weights.checkpoints import PLACES
 from rcnn_cli.weights.record import FEEDING, Classes, Weights
 
@@ -50,21 +48,7 @@ def _bare(value: object) -> object:
 
 
 def with_data(config: Config, request: Request, train: Dataset) -> Config:
-    config = with_pixel_range(with_class_count(config, request, train), train)
-    return fit_schedule(updated(_with_limits(config, request, train), anchored(config)), len(train.images))
-
-
-def _with_limits(config: Config, request: Request, train: Dataset) -> Config:
-    """A limit that the user set stands. The result is fitted once and for all, as a run must be to be repeated."""
-    if not config.FIT_LIMITS:
-        return config
-    counts = train.with_objects(~train.objects.is_crowd).object_counts().tolist()
-    outright = request.given_after("FIT_LIMITS")
-    raised = {name: value for name, value in raised_limits(config, counts).items() if name not in outright}
-    if raised:
-        listed = ", ".join(f"{name} {value}" for name, value in raised.items())
-        log.info(f"To suit images of up to {counted(max(counts), 'object')}, using {listed}.")
-    return updated(config, raised | {"FIT_LIMITS": False})
+    return fit_schedule(updated(fitted_to(train, config, request), anchored(config)), len(train.images))
 
 
 def classes_of(train: Dataset) -> Classes:

@@ -7,18 +7,18 @@ from contextlib import suppress
 
 from rcnn_cli.config.building import Request, build, fit_schedule, updated
 from rcnn_cli.config.keys import checked, flatten
-from rcnn_cli.config.reading import RUN_CONFIG
+from rcnn_cli.config.reading import RUN, RUN_CONFIG
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.names import user_path
 from rcnn_cli.data.sources import anchored
 from rcnn_cli.data.splits import Data, read_data, read_unsplit_run
 from rcnn_cli.data.stored_split import SPLIT, read_split
 from rcnn_cli.engine.run_folder import Record, RunFolder, Snapshot
 from rcnn_cli.engine.run_split import fingerprints, has_split
+from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.weights.checkpoints import PLACES
-from rcnn_cli.weights.reading import RUN, read_weights
+from rcnn_cli.weights.reading import read_weights
 from rcnn_cli.weights.record import Weights
 
 # What may differ when a run is resumed. Data is compared by its content, so it may have moved.
@@ -58,7 +58,7 @@ def _checksum(weights: Weights) -> str:
 def _changed_weights(config: Config, about: Record) -> list[str]:
     """Starting weights that are gone, or would have to be downloaded, are no obstacle: the snapshot has the state."""
     source = config.TRAIN.WEIGHTS
-    if "weights" not in about or not user_path(source).exists():
+    if "weights" not in about or not expand_home(source).exists():
         return []
     if _checksum(read_weights(source, config.RESNETS.NORM_EPSILON)) == about["weights"]:
         return []
@@ -68,7 +68,7 @@ def _changed_weights(config: Config, about: Record) -> list[str]:
 def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config, Data]:
     """The run's own config, with the changes that are allowed. Any other is refused, as early as it can be known."""
     stored, asked = build(about["config"]), request.build()
-    changes = _changes(asked, stored, about, folder)
+    changes = _changes(request, stored, about, folder)
     _refuse([change for name, change in changes.items() if name not in _FREE_WITH_LENGTH], folder)
     _refuse(_changed_weights(stored, about), folder)
 
@@ -90,15 +90,17 @@ def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config,
     return updated(stored, {name: fitted[name] for name in free}), data
 
 
-def _changes(asked: Config, stored: Config, about: Record, folder: RunFolder) -> dict[str, str]:
+def _changes(request: Request, stored: Config, about: Record, folder: RunFolder) -> dict[str, str]:
     """Each key that is neither as it was first asked for nor as the data and the weights then made it, in words."""
     first = {name: checked(name, value, str(folder.path)) for name, value in about["asked"].items()}
     made = flatten(stored)
     unread = () if stored.MODEL.MASK_ON else ("MRCNN.",)  # a head that is not built can change nothing
+    # A run from before limits were fitted, and caps grew with their scales, goes on with those that it had.
+    free = {*_FREE} if "FIT_LIMITS" in first else {*_FREE, "FIT_LIMITS", *request.implied()}
     return {
         name: f"{name} was {first.get(name, made[name])!r} and is {value!r}"
-        for name, value in flatten(asked).items()
-        if value not in (first.get(name), made[name]) and name not in _FREE and not name.startswith(unread)
+        for name, value in flatten(request.build()).items()
+        if value not in (first.get(name), made[name]) and name not in free and not name.startswith(unread)
     }
 
 

@@ -1,5 +1,6 @@
 """A training run's folder: its lock, its log, its snapshots and its weights. docs/training.md lists the files."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from rcnn_cli.config.reading import RUN_CONFIG
+from rcnn_cli.config.reading import RUN, RUN_CONFIG
 from rcnn_cli.data.stored_split import SPLIT
 from rcnn_cli.engine.run_split import is_run_record
 from rcnn_cli.explain.report import METRICS, REPORT
@@ -18,7 +19,7 @@ from rcnn_cli.files.reading import read_json
 from rcnn_cli.files.writing import write_bytes, write_json
 from rcnn_cli.messages import InputError, log
 from rcnn_cli.weights.checkpoints import FORMAT_VERSION, DamagedFile, on_host, read_tensors, write_tensors
-from rcnn_cli.weights.reading import BEST, FINAL, RUN, SNAPSHOTS
+from rcnn_cli.weights.reading import BEST, FINAL, SNAPSHOTS
 from rcnn_cli.weights.record import Tensors
 
 Record = dict[str, Any]
@@ -85,9 +86,19 @@ class RunFolder:
 
     def keep_final(self, done: int) -> None:
         """Before a finished run is made longer."""
-        for name, kept in ((FINAL, f"model_iter{done}.safetensors"), (BEST, f"model_best_of_{done}.safetensors")):
-            with suppress(FileNotFoundError):
-                write_bytes(self.path / kept, (self.path / name).read_bytes())
+        self._keep(FINAL, f"model_iter{done}.safetensors")
+        for name in (BEST, METRICS, REPORT):
+            self._keep(name, name.replace(".", f"_of_{done}."))
+
+    def keep_config_unless(self, written: str) -> None:
+        """Before a resumed run writes its config again. A file that is not as it was `written` has been edited."""
+        with suppress(FileNotFoundError):
+            if (content := (self.path / RUN_CONFIG).read_bytes()) != written.encode():
+                self._keep(RUN_CONFIG, f"config_{hashlib.sha256(content).hexdigest()[:8]}.yaml")
+
+    def _keep(self, name: str, copy: str) -> None:
+        with suppress(FileNotFoundError):
+            write_bytes(self.path / copy, (self.path / name).read_bytes())
 
     def lines(self) -> list[Record]:
         """The log, less a last line that was cut short."""

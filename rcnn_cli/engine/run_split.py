@@ -7,17 +7,17 @@ from typing import Any
 
 from rcnn_cli.config.building import build, updated
 from rcnn_cli.config.keys import Settings
+from rcnn_cli.config.reading import RUN
 from rcnn_cli.data.findings import Findings
 from rcnn_cli.data.fingerprints import coarse_fingerprint, fingerprint
-from rcnn_cli.data.names import user_path
 from rcnn_cli.data.sources import data_settings
 from rcnn_cli.data.splits import Data, read_unsplit_run
 from rcnn_cli.data.stored_split import SPLIT, Split, read_split
+from rcnn_cli.files.paths import expand_home
 from rcnn_cli.files.reading import read_json
 from rcnn_cli.messages import InputError, log
 
 Record = dict[str, Any]
-_RUN = "run.json"  # the modules that write it need PyTorch, and scoring a file does not
 _DATA_KEYS = ("TRAIN.DATASETS", "TEST.DATASETS", "IMAGE_DIR", "DATA_ROOT")
 
 
@@ -27,7 +27,7 @@ def is_run_record(about: Record) -> bool:
 
 
 def run_of(source: str | None) -> Path | None:
-    if source and (path := user_path(source)).exists():
+    if source and (path := expand_home(source)).exists():
         folder = path if path.is_dir() else path.parent
         folder = folder.parent if folder.name == "snapshots" else folder
         with suppress(InputError):
@@ -36,7 +36,7 @@ def run_of(source: str | None) -> Path | None:
 
 
 def _record(run: Path) -> Record:
-    return read_json(run / _RUN, Record, "a run's record")
+    return read_json(run / RUN, Record, "a run's record")
 
 
 def has_split(about: Record) -> bool:
@@ -73,7 +73,7 @@ def _recovered(run: Path, about: Record, data: Sequence[Path], places: Settings)
             found = read_unsplit_run(updated(stored, moved), Findings())
             if fingerprints(found, about) == about["data"]:
                 return found.split()
-    if places.get("TEST.DATASETS") or (data and not any(user_path(path).is_dir() for path in data)):
+    if places.get("TEST.DATASETS") or (data and not any(expand_home(path).is_dir() for path in data)):
         return None  # nothing is to be held out
     problem = f"{run} stored no list of its validation images, and the data that it was trained on has changed"
     if not data and "TRAIN.DATASETS" not in places:

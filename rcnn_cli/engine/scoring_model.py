@@ -12,7 +12,7 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.box_checks import for_scoring, warn_of_detection_limit
 from rcnn_cli.data.dataset import Dataset, union
 from rcnn_cli.data.findings import Findings, Level
-from rcnn_cli.data.names import user_path
+from rcnn_cli.data.pixel_range import warn_of_levels
 from rcnn_cli.data.reading import labelled_as, read_checked
 from rcnn_cli.data.results import DETECTIONS, Results
 from rcnn_cli.data.splits import data_and_split, scored_sets
@@ -23,6 +23,7 @@ from rcnn_cli.engine.runtime import Hardware, start_runtime
 from rcnn_cli.engine.scoring_options import ScoringOptions
 from rcnn_cli.engine.trained import loaded_model, model_weights
 from rcnn_cli.explain.report import METRICS, REPORT, write_report
+from rcnn_cli.files.paths import expand_home
 from rcnn_cli.files.writing import claimed
 from rcnn_cli.messages import counted, log
 from rcnn_cli.metrics.coco import Figures
@@ -73,6 +74,7 @@ def score_model(
 def _for_model(dataset: Dataset, weights: Weights, config: Config, findings: Findings) -> Dataset:
     """With the model's labels. A file that lists no categories gets the model's ids for them too."""
     dataset = for_scoring(dataset, findings)
+    warn_of_levels(config, dataset, findings)
     if config.MODEL.RPN_ONLY:
         return dataset
     warn_of_detection_limit(dataset, config.TEST.DETECTIONS_PER_IM, findings)
@@ -108,7 +110,7 @@ def _model_name(source: str) -> str:
     """Without the folders that it lies in, or an address's password and query."""
     if "://" in source:
         return Path(urlsplit(source).path).name if source.startswith("http") else source
-    path = user_path(source).resolve()
+    path = expand_home(source).resolve()
     if path.is_dir():
         return f"{path.name}/{BEST}" if (path / BEST).exists() else path.name
     return f"{run.resolve().name}/{path.name}" if (run := run_of(source)) else path.name

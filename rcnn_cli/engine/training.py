@@ -24,10 +24,25 @@ from rcnn_cli.engine.schedule import learning_rate
 from rcnn_cli.engine.signals import StopRequest
 from rcnn_cli.engine.step import Step, Wishes
 from rcnn_cli.engine.team import Team
-from rcnn_cli.messages import RunError
+from rcnn_cli.messages import InputError, RunError, first_few
 from rcnn_cli.model.building import build_detector
+from rcnn_cli.weights.record import Tensors
 
 _MOST_OVERFLOWS = 30  # in a row; by then the loss scale is a billionth of what it was
+
+
+def _restore(state: Tensors, job: Job) -> None:
+    """Copy the job's starting tensors into `state`. The solver has none before the first step, and the loss has no
+    scale in a run that was not in fp16."""
+    saved = job.start.tensors
+    needed = [name for name in state if name.startswith("model.") or (job.start.done and name != "loss_scale")]
+    if unfit := [name for name in needed if name not in saved or saved[name].shape != state[name].shape]:
+        raise InputError(
+            f"The snapshot of iteration {job.start.done:,} lacks {first_few(unfit)}, or has it in another shape. "
+            f"Delete it from {job.folder / 'snapshots'} to go on from the one before."
+        )
+    for name in state.keys() & saved.keys():
+        state[name].copy_(saved[name])
 
 
 class Training:
@@ -35,8 +50,7 @@ class Training:
         self.job, self.config, self.team, self.stop = job, job.config, team, stop
         self.runtime, self.scoring = runtime, scoring
         self.step = Step(build_detector(job.config, initialise=False), runtime, team)
-        for name, tensor in self.step.state().items():
-            tensor.copy_(job.start.tensors.get(name, tensor))
+        _restore(self.step.state(), job)
         self.step.groups_at_once = job.start.groups_at_once.get(runtime.device.type, self.step.groups_at_once)
         self.order = TrainingOrder(job.data.train.images.sizes, job.config)
         self.recorder = Recorder(job, runtime, team.leads)

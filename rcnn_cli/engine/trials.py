@@ -152,7 +152,7 @@ def try_convolutions(fast: Kernels, make: Make) -> None:
         ]
         del litter
         geometry = Geometry((stride, stride), (weight.shape[2] // 2,) * 2, (1, 1), 1)
-        return _with_gradients(lambda *trained: kernels.conv(x, *trained, geometry, None, True), *inputs[1:])
+        return _with_gradients(lambda weight, bias: kernels.conv(x, weight, bias, geometry, None, True), *inputs[1:])
 
     for images, height, width in _sizes(make):
         for channels, outputs, size, stride, zoom in ((3, 64, 7, 2, 4), (256, 256, 3, 1, 1)):  # the stem, and a head

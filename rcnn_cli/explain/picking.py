@@ -9,19 +9,23 @@ from rcnn_cli.data.coco import key
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.examples import Slot
 from rcnn_cli.data.findings import Findings
+from rcnn_cli.data.fitting import fitted_to, with_class_count
 from rcnn_cli.data.names import match_names
 from rcnn_cli.data.order import Plan, TrainingOrder
 from rcnn_cli.data.reading import read_training_files
 from rcnn_cli.data.resize import fit, padded
-from rcnn_cli.data.splits import training_set, with_class_count
+from rcnn_cli.data.splits import training_set
 from rcnn_cli.data.stored_split import Split
 from rcnn_cli.messages import InputError, first_few
 
 
 def pick(
-    config: Config, request: Request, wanted: list[str], iteration: int | None, split: Split | None = None
+    config: Config, request: Request, wanted: list[str], iteration: int | None, split: Split | None, is_trained: bool
 ) -> tuple[Dataset, Plan, Config]:
-    """The `wanted` images, or an iteration's batch, or with neither the first group that training would see."""
+    """The `wanted` images, or an iteration's batch, or with neither the first group that training would see.
+
+    The config is fitted to the data as training would fit it, unless it is that of a model which `is_trained`.
+    """
     findings = Findings()
     if wanted:
         dataset = with_learnable_objects(read_training_files(config, findings), config, findings)
@@ -30,7 +34,8 @@ def pick(
     findings.report()
     if not len(dataset.images):
         raise InputError(f"{dataset.source} has no images to train on.")
-    config, train = with_class_count(config, request, dataset), config.TRAIN
+    config = with_class_count(config, request, dataset) if is_trained else fitted_to(dataset, config, request)
+    train = config.TRAIN
     if wanted:
         scales = np.resize(train.SCALES, len(wanted)).tolist()
         slots = tuple(

@@ -35,8 +35,8 @@ class MaskHead(Part):
         else:
             norm = config.GROUP_NORM if kind.group_norm else None
             self.pool = Pooler(config, options)
-            inputs = width
-            self.convs = conv_stack(channels, width, kind.convs or 0, norm, init, options.DILATION)
+            inputs = options.CONV_HEAD_DIM or width
+            self.convs = conv_stack(channels, inputs, kind.convs or 0, norm, init, options.DILATION)
         self.upsample = nn.ConvTranspose2d(inputs, width, 2, stride=2)
         init(self.upsample.weight)
         nn.init.zeros_(self.upsample.get_parameter("bias"))

@@ -216,8 +216,8 @@ class _RoIAlign(torch.autograd.Function):
 
 
 def roi_align(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, samples: int) -> Tensor:
-    pooled: Tensor
-    pooled, *handed_on = _RoIAlign.apply(windows, levels, bins, samples, *pyramid.maps)
+    outputs: tuple[Tensor, ...] = _RoIAlign.apply(windows, levels, bins, samples, *pyramid.maps)
+    pooled, *handed_on = outputs
     if pooled.requires_grad:
         pyramid.maps = handed_on
     return pooled

@@ -41,7 +41,7 @@ def _biases(blocks: Sequence[FoldedBlock], dtype: torch.dtype) -> Iterator[Tenso
     biases = []
     for (*first, last), shortcut in blocks:
         biases += [*(layer.bias for layer in first), last.bias + shortcut.bias if shortcut else last.bias]
-    return iter(torch.cat(biases).to(dtype).split([len(bias) for bias in biases]))
+    return iter(torch.split(torch.cat(biases).to(dtype), [len(bias) for bias in biases]))
 
 
 def _forward(x: Tensor, blocks: Sequence[FoldedBlock], steps: Steps, inputs: list[Tensor] | None = None) -> Tensor:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rcnn_cli.config.building import build, settings_of
-from rcnn_cli.config.reading import RUN_CONFIG, read_layers
+from rcnn_cli.config.reading import RUN, RUN_CONFIG, read_layers
 from rcnn_cli.files.downloads import fetch
 from rcnn_cli.files.pickles import read_pickle
 from rcnn_cli.files.torch_files import read_torch
@@ -16,7 +16,6 @@ from rcnn_cli.weights.unwrapping import unwrapped
 
 BEST = "model_best.safetensors"
 FINAL = "model_final.safetensors"
-RUN = "run.json"
 SNAPSHOTS = "snapshots/state_*.safetensors"
 _OLD_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 

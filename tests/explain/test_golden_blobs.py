@@ -25,7 +25,7 @@ def minibatch(case, folder, ids=None, flipped=None, **settings):
     """As `dump-blobs --image` makes it, but with a say in the flips."""
     _, cfg, _, data = case.arguments(folder)
     request = Request(tuple(read_layers(str(cfg))), data_settings(data) | settings)
-    dataset, plan, config = pick(request.build(), request, ids or image_ids(case), None)
+    dataset, plan, config = pick(request.build(), request, ids or image_ids(case), None, None, is_trained=False)
     slots = (
         plan.slots
         if flipped is None

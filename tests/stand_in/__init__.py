@@ -103,6 +103,14 @@ def is_loaded():
     return "STAND_IN_CARDS" in os.environ
 
 
+def machine():
+    """Within such a process, what it sees."""
+    capability, mebibytes, cards, triton = (
+        int(os.environ[f"STAND_IN_{name}"]) for name in ("CAPABILITY", "MIB", "CARDS", "TRITON")
+    )
+    return Machine(capability, mebibytes, cards, bool(triton), bool(shutil.which("gcc")))
+
+
 def counts():
     """Within such a process, what has happened so far. `launches` are outside graphs, and `captured` inside."""
     count = ctypes.CDLL("libcuda.so.1").stand_in_count
