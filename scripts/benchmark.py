@@ -28,7 +28,7 @@ from rcnn_cli.data.masks import MASK_SIDE
 from rcnn_cli.data.resize import fit, padded
 from rcnn_cli.engine.devices import choose_device
 from rcnn_cli.engine.inference import Inference
-from rcnn_cli.engine.runtime import Hardware, start_runtime
+from rcnn_cli.engine.runtime import DTYPES, Hardware, start_runtime, usual_precision
 from rcnn_cli.engine.step import Step
 from rcnn_cli.engine.team import Team
 from rcnn_cli.engine.trained import loaded_model
@@ -101,7 +101,7 @@ def peer(options, work, tuned):
     """torchvision's step or inference, as a function of pictures and targets that are on the device."""
     device, model = torch.device(options.device), their_model(options.model, options.size)
     model.to(device, memory_format=torch.channels_last if tuned else torch.preserve_format).train(work != "infer")
-    mixed = torch.autocast(device.type, torch.bfloat16, enabled=tuned and options.precision == "bf16")
+    mixed = torch.autocast(device.type, DTYPES[options.precision], enabled=tuned and options.precision != "fp32")
     torch.backends.cudnn.benchmark = tuned
     if tuned:
         model.backbone.register_forward_pre_hook(
@@ -177,7 +177,7 @@ def profile(options, batch):
 def parsed(parser, **defaults):
     """With the options that every comparison of models takes. It prints them, and the hardware."""
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], help="of rcnn and the tuned peer; bf16 on a GPU")
+    parser.add_argument("--precision", choices=list(DTYPES), help="of rcnn and the tuned peer; as `rcnn` chooses")
     parser.add_argument("--size", type=int, nargs=2, help="width and height; 1333 800 on a GPU, 640 480 on a CPU")
     parser.add_argument(
         "--compile", action=argparse.BooleanOptionalAction, help="the tuned backbone; on by default on a GPU"
@@ -187,7 +187,7 @@ def parsed(parser, **defaults):
     device = choose_device(options.device)
     on_gpu, options.device = device.type != "cpu", str(device)
     options.size = options.size or ([1333, 800] if on_gpu else [640, 480])
-    options.precision = options.precision or ("bf16" if device.type == "cuda" else "fp32")
+    options.precision = options.precision or usual_precision(device)
     options.compile = on_gpu if options.compile is None else options.compile
     hardware = (
         torch.cuda.get_device_name()
@@ -211,6 +211,7 @@ def main():
     if options.profile:
         profile(options, 16 if on_gpu else 2)
         return
+    summary = []
     for work, batch in (
         [("train", 16), ("train", 2), ("infer", 16), ("infer", 1)] if on_gpu else [("train", 2), ("infer", 1)]
     ):
@@ -224,6 +225,9 @@ def main():
             for name, figures in results.items()
         ]
         print_table([f"{work}, batch {batch}", "images/s", "warm-up s", "GiB", "detections", "rcnn is"], rows)
+        speed, best = results["rcnn"][0], max(results[name][0] for name in options.peers)
+        summary.append(f"{work} {batch}: {speed:.1f}/s, {speed / best:.2f}x")
+    print("; ".join(summary))
 
 
 if __name__ == "__main__":

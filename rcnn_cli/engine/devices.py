@@ -30,7 +30,7 @@ def choose_device(name: str) -> torch.device:
 
 def _best_device() -> str:
     """A card that PyTorch cannot see counts too, so that the user hears of it."""
-    if _gpu_count() or _nvidia_card():
+    if _gpu_count() or nvidia_card():
         return "cuda:0"
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
@@ -54,7 +54,7 @@ def _fault(device: torch.device) -> str | None:
     return None
 
 
-def _nvidia_card() -> tuple[str, float, int] | None:
+def nvidia_card() -> tuple[str, float, int] | None:
     """The first card's name, its capability and its driver's version, from the driver's own tool."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # the user has hidden them
         return None
@@ -68,7 +68,7 @@ def _nvidia_card() -> tuple[str, float, int] | None:
 
 
 def _install_advice() -> str:
-    if not (card := _nvidia_card()):
+    if not (card := nvidia_card()):
         return ""
     name, capability, driver = card
     if capability <= _NEWEST_CARD and (capability < _OLDEST_CARD or driver < _OLDEST_DRIVER):

@@ -85,7 +85,7 @@ def start_for_training(hardware: Hardware, bf16_on_cpu: bool) -> tuple[Runtime, 
 
 def _started(hardware: Hardware) -> Runtime:
     device = choose_device(hardware.device)
-    precision = _usual_precision(device) if hardware.precision == "auto" else hardware.precision
+    precision = usual_precision(device) if hardware.precision == "auto" else hardware.precision
     if precision not in DTYPES:
         raise InputError(f"The precision must be auto, fp32, bf16 or fp16, not {precision}.")
     levers = () if hardware.plain else _levers(device, DTYPES[precision])
@@ -94,7 +94,7 @@ def _started(hardware: Hardware) -> Runtime:
     return Runtime(device, precision, levers)
 
 
-def _usual_precision(device: torch.device) -> str:
+def usual_precision(device: torch.device) -> str:
     if device.type != "cuda":
         return "fp32"
     capability = torch.cuda.get_device_capability(device)  # `is_bf16_supported` says yes to emulation too

@@ -20,7 +20,7 @@ from rcnn_cli.engine.recorder import Recorder
 from rcnn_cli.engine.signals import StopRequest
 from rcnn_cli.messages import log_to_terminal
 from rcnn_cli.progress import Progress
-from tests.support import log_of, small_coco, write_coco
+from tests.support import log_of, small_coco, start, write_coco
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -80,6 +80,14 @@ def test_an_export_is_of_the_format_that_its_name_says(rcnn, demo_run):
 def test_eval_refuses_to_overwrite_before_it_loads_anything(rcnn):
     Path("detections.json").write_text("mine")
     assert "would overwrite its detections.json" in rcnn("eval", "absent.pth", "-o", ".", status=2).err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="this reads what GNU's OpenMP prints")
+@pytest.mark.parametrize(("chosen", "spins"), [({}, 3000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
+def test_threads_soon_stop_spinning_so_that_a_busy_machine_is_shared(chosen, spins, shapes):
+    others = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    _, said = start("check", "--data", shapes, env=others | chosen | {"OMP_DISPLAY_ENV": "VERBOSE"}).communicate()
+    assert f"GOMP_SPINCOUNT = '{spins}'" in said
 
 
 def test_ctrl_c_is_answered_at_once(capfd):

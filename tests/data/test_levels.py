@@ -125,6 +125,11 @@ def test_a_picture_that_the_models_range_would_blank_is_named(pixel_range, is_na
     assert ("twelve.png has levels from 100 to" in said) == is_named
 
 
+def test_eval_names_a_picture_that_the_models_range_would_blank(rcnn):
+    model = untrained("faster", {"PIXEL_RANGE": (0, 4095)}, classes=["cat", "dog", "c"])
+    assert "has levels from 29" in rcnn("eval", model, "--data", thermal_data()).err.replace(",", "")
+
+
 def test_the_exports_scale_levels_as_predict_does():
     runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.engine.onnx_graph")
     deep, plain = (

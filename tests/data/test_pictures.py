@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from rcnn_cli.data.pictures import PictureError, read_picture
+from tests.scenes import numbered, scene, write_set
 from tests.support import small_coco, write_coco
 
 STORED = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
@@ -68,6 +69,13 @@ def test_pixels_past_16_bits_are_refused_and_not_clipped(level):
     Image.fromarray(np.array([[0, level]], np.int32)).save("wide.tif")
     with pytest.raises(PictureError, match="range is unknown"):
         read_picture("wide.tif", pixel_range=())
+
+
+def test_a_labelled_file_of_several_pages_gets_a_warning(rcnn):
+    write_set("data/all.json", names := numbered(3, pattern="{}.tif"))
+    scene(names[1]).save("data/images/1.tif", save_all=True, append_images=[scene("other")])
+    [warning] = [line for line in "".join(rcnn("check", "--data", "data")[1:]).splitlines() if "several pages" in line]
+    assert "1 image with several pages" in warning
 
 
 def test_a_nearly_black_picture_gets_a_warning(rcnn):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchvision
 
 from rcnn_cli import load
 from rcnn_cli.engine import self_test
@@ -23,9 +24,13 @@ FROZEN_NORMS = {  # which the fused convolutions need, and the demo lacks
     "RESNETS.SHORTCUT_FUNC": "basic_bn_shortcut",
     "FPN.USE_GN": False,
     "FPN.DIM": 64,
+    "RESNETS.WIDTH_PER_GROUP": 64,
     "TRAIN.FREEZE_AT": 2,
+    "TRAIN.WEIGHTS": "body.pth",
 }
-KINDS = FAMILY | {"resnet": FROZEN_NORMS, "resnext": FROZEN_NORMS | {"RESNETS.NUM_GROUPS": 2}}
+GROUPS = {"RESNETS.NUM_GROUPS": 32, "RESNETS.WIDTH_PER_GROUP": 4}
+KINDS = FAMILY | {"resnet": FROZEN_NORMS, "resnext": FROZEN_NORMS | GROUPS}
+BODIES = {"resnet": torchvision.models.resnet50, "resnext": torchvision.models.resnext50_32x4d}
 STEPS = 3
 
 
@@ -73,6 +78,8 @@ def test_each_kind_trains_evaluates_and_predicts_on_the_fast_path(kind, rcnn, da
     card, levers = stand_in.machine().cards - 1, expected_levers()
     device, has_proposals = ["--device", f"cuda:{card}"], kind in ("fast", "fast_mask")
     files = {"TRAIN.PROPOSAL_FILES": data / "train.pkl", "TEST.PROPOSAL_FILES": data / "val.pkl"}
+    if kind in BODIES:
+        torch.save(BODIES[kind]().state_dict(), "body.pth")
 
     def check(work, replays):
         with Counted() as counted:

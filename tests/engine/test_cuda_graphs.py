@@ -43,14 +43,8 @@ def batch(images=1):
 
 def test_each_shape_runs_once_and_is_then_replayed():
     graphs = Graphs(lambda batch: (batch.pixels * 2,), CARD)
-    assert [counted(lambda n=images: graphs(batch(n)))["replays"] for images in (3, 1, 3, 2, 1, 2)] == [
-        0,
-        0,
-        1,
-        0,
-        1,
-        1,
-    ]
+    replays = [counted(lambda n=images: graphs(batch(n)))["replays"] for images in (3, 1, 3, 2, 1, 2)]
+    assert replays == [0, 0, 1, 0, 1, 1]
 
 
 def test_a_replayed_step_never_waits_and_launches_little_else():

@@ -62,7 +62,7 @@ def test_only_a_command_changes_how_its_process_allocates(monkeypatch, rcnn, sha
     monkeypatch.setattr(settings, "_keep_freed_memory", changed := Mock())
     load(untrained(), "cpu").predict(np.zeros((32, 32, 3), np.uint8))
     assert not changed.called
-    rcnn("predict", untrained(), next(shapes.rglob("*.png")), "--device", "cpu")
+    rcnn("predict", untrained(), next(shapes.rglob("*.jpg")), "--device", "cpu")
     assert changed.called
 
 

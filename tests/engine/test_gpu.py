@@ -1,26 +1,33 @@
 """The fast path on a real GPU. `scripts/gpu-check` runs these."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from rcnn_cli import load
 from rcnn_cli.config.building import build
 from rcnn_cli.config.reading import read_layers
+from rcnn_cli.engine.graphs import Graphs
 from rcnn_cli.engine.inference import Inference
+from rcnn_cli.engine.levers import gpu_levers
 from rcnn_cli.engine.runtime import Hardware, start_runtime
 from rcnn_cli.engine.step import Step
 from rcnn_cli.engine.team import Team
 from rcnn_cli.model.building import build_detector
 from tests.support import FAMILY, batch_of, demo_config, random_batch, random_example
+from tests.untrained import untrained
 
 pytestmark = pytest.mark.gpu
 
 
 def test_every_lever_passes_its_self_test():
-    assert start_runtime(Hardware("cuda")).levers == ("cudnn", "triton", "products", "graphs")
+    runtime = start_runtime(Hardware("cuda"))
+    assert runtime.levers == gpu_levers(runtime.device, runtime.dtype)
 
 
 @pytest.mark.parametrize("kind", FAMILY)
@@ -41,6 +48,28 @@ def test_replayed_steps_and_detections_are_the_plain_paths(kind):
             outcomes.append([*outcome.losses.values(), outcome.gradient_norm, *scores])
         results.append(torch.tensor(outcomes))
     assert_close(*results, atol=1e-3, rtol=0.03)
+
+
+def test_a_failed_capture_gives_the_eager_result_and_spoils_no_other_graph():
+    card = torch.device("cuda:0")
+    sound = Graphs(lambda batch: (batch.pixels + 1,), card)
+    waiting = Graphs(lambda batch: (batch.pixels * batch.pixels.max().item(),), card)
+    batch = random_batch(demo_config(), device=card)
+    for _ in range(3):
+        batch.pixels.normal_()
+        assert_close(sound(batch)[0], batch.pixels + 1)
+        assert_close(waiting(batch)[0], batch.pixels * batch.pixels.max())
+    assert (len(sound.captured), len(waiting.failed)) == (1, 1)
+
+
+def test_threads_and_detectors_that_share_the_card_find_what_one_does():
+    detectors = [load(untrained(), "cuda") for _ in range(2)]
+    chance = np.random.default_rng(0)
+    images = [chance.integers(256, size=(128, 160 - 32 * (turn % 3), 3), dtype=np.uint8) for turn in range(24)]
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(lambda turn: detectors[turn % 2].predict(images[turn], 0)[0].boxes, range(24)))
+    assert all(map(len, together))
+    assert_close(together, [detectors[0].predict(image, 0)[0].boxes for image in images], atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -22,6 +22,7 @@ from torch.testing import assert_close
 
 from rcnn_cli.engine.recorder import Recorder
 from rcnn_cli.engine.run_folder import RunFolder
+from rcnn_cli.weights.checkpoints import read_tensors, write_tensors
 from tests.scenes import TRAIN
 from tests.support import ROOT, log_of, small_coco, start, write_coco
 
@@ -206,6 +207,25 @@ def test_a_finished_run_prints_its_result_and_stays_as_it_is(rcnn, quick):
     longer = rcnn(*quick, "-o", "run", "--json", "SOLVER.MAX_ITER=6", "DATA_LOADER.NUM_THREADS=0").json
     assert (longer["resumed_from"], [line["iteration"] for line in log_of(Path("run"))]) == (4, [*range(6)])
     assert Path("run/model_iter4.safetensors").read_bytes() == files[Path("run/model_final.safetensors")]
+    for name in ("model_best.safetensors", "metrics.json", "report.html"):
+        assert Path("run", name.replace(".", "_of_4.")).read_bytes() == files[Path("run", name)]
+    assert not list(Path("run").glob("config_*"))
+
+
+def test_a_config_that_the_user_edited_outlives_resuming(rcnn, quick):
+    rcnn(*quick, "-o", "run")
+    Path("run/config.yaml").write_text(edited := "# My notes\n" + Path("run/config.yaml").read_text())
+    rcnn(*quick, "-o", "run", "SOLVER.MAX_ITER=5")
+    assert [path.read_text() for path in Path("run").glob("config_*.yaml")] == [edited]
+
+
+@pytest.mark.parametrize("part", ["model.", "velocity"])
+def test_a_snapshot_that_lacks_a_tensor_is_refused(part, rcnn, quick):
+    rcnn(*quick, "-o", "run")
+    tensors, record = read_tensors(path := RunFolder(Path("run")).snapshots()[-1])
+    del tensors[name := next(name for name in tensors if name.startswith(part))]
+    write_tensors(path, tensors, record)
+    assert f"iteration 4 lacks {name}" in rcnn(*quick, "-o", "run", "SOLVER.MAX_ITER=5", status=2).err
 
 
 def test_another_config_or_other_data_is_refused_with_what_differs(rcnn, quick, shapes):

@@ -4,6 +4,7 @@ The tests marked `stand_in` run only inside the processes that this starts. To r
 `python -m tests.stand_in t4 -m pytest -k retinanet`.
 """
 
+import re
 import subprocess
 import sys
 
@@ -27,6 +28,14 @@ def test_every_command_runs_on(name, tmp_path):
     files = ["test_cuda_commands.py", *(["test_cuda_graphs.py"] if name == "8gb" else [])]
     options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}"]
     run_on(stand_in.MACHINES[name], tmp_path, "-m", "pytest", *options, *(f"tests/engine/{file}" for file in files))
+
+
+def test_gpu_check_ends_with_a_block_for_a_bug_report(tmp_path):
+    environment = stand_in.environment(stand_in.MACHINES["t4"], tmp_path) | {"OUT": tmp_path, "PYTHON": sys.executable}
+    said = subprocess.check_output([ROOT / "scripts" / "gpu-check", "step"], env=environment, text=True)
+    assert re.search(
+        r"```\n1 x .*capability 7.5, 15,000 MiB.*fp16\n.*\n.*torch .*\nstep: ok.*\n +passed step\n```$", said
+    )
 
 
 @pytest.mark.slow

@@ -99,6 +99,17 @@ def test_a_batch_that_does_not_fit_runs_in_parts_to_the_same_result():
     assert (parts.gradient - whole.gradient).norm() < 1e-3 * whole.gradient.norm()
 
 
+def test_a_loss_term_of_any_name_is_learnt_from_and_reported():
+    config = demo_config()
+    model = build_detector(config)
+    weight = next(model.parameters())
+    model.losses = lambda _: {"novel": 3 * weight.sum()}
+    step, expected = Step(model, Runtime(CPU), Team()), 3 * weight.sum().item()
+    outcome = step.outcome(step(random_batch(config), 0))
+    assert outcome.losses == pytest.approx({"novel": expected})
+    assert outcome.gradient_norm == pytest.approx(3 * weight.numel() ** 0.5)
+
+
 def test_a_group_that_does_not_fit_names_the_keys_to_lower():
     with pytest.raises(RunError, match=r"TRAIN\.IMS_PER_BATCH.*TRAIN\.SCALES"):
         step_with_room_for(0, 4)
