@@ -44,8 +44,7 @@ def check(
             request = asked._replace(typed=data_settings(data, val, images, exif) | asked.typed)
             found = read_data(request.build(), findings)
             splits = {"train": found.train, "val": found.val}
-            if not findings.errors:
-                warn_of_misfit(found, fitted_to(found.train, config, request), findings)
+            warn_of_misfit(found, fitted_to(found.train, config, request), findings)
         except InputError as error:
             splits = {}
             findings.found.append(Finding("error", str(error)))

@@ -48,7 +48,7 @@ def check_images(dataset: Dataset, source: Source, exif: Exif, role: Role, findi
     else:
         findings.group("error", name, damaged, "image", "damaged", "A score needs every image: replace or unlist them.")
     deep = [file for file, probe in pairs if probe.is_deep]
-    findings.group("note", name, deep, "image", "of more than 8 bits", "PIXEL_RANGE is what becomes 0..255.")
+    findings.group("note", name, deep, "image", "with 16-bit or deeper pixels", "PIXEL_RANGE is what becomes 0..255.")
     paged = [file for file, probe in pairs if probe.has_pages]
     fix = "Only the first is read. If others are labelled, save each page as a file."
     findings.group("warning", name, paged, "image", "with several pages or frames", fix)

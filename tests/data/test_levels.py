@@ -126,8 +126,8 @@ def test_a_picture_that_the_models_range_would_blank_is_named(pixel_range, is_na
 
 
 def test_eval_names_a_picture_that_the_models_range_would_blank(rcnn):
-    model = untrained("faster", {"PIXEL_RANGE": (0, 4095)}, classes=["cat", "dog", "c"])
-    assert "has levels from 29" in rcnn("eval", model, "--data", thermal_data()).err.replace(",", "")
+    model = untrained("faster", {"PIXEL_RANGE": (0, 4095)})
+    assert "p1.png has levels from 29500 to 30010" in rcnn("eval", model, "--data", thermal_data()).err
 
 
 def test_the_exports_scale_levels_as_predict_does():

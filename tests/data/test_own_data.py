@@ -9,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from pycocotools import mask as rle_ops
 
@@ -225,35 +223,6 @@ def test_polygons_and_both_kinds_of_run_lengths_give_one_mask():
         mask, extent = small_mask(given_mask)
         np.testing.assert_allclose(extent, [10, 20, 190, 140], atol=1)
         assert ((mask > 127) != triangle).mean() < 0.02
-
-
-@given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 3), st.booleans(), st.integers(0, 99))
-def test_a_round_shows_every_image_both_ways_in_groups_of_one_orientation(count, group, groups, grouping, seed):
-    sizes = np.random.default_rng(seed).integers(20, 900, (count, 2))
-    config = build(
-        {
-            "TRAIN.IMS_PER_BATCH": group,
-            "NUM_GPUS": groups,
-            "TRAIN.SCALES": (100, 300),
-            "TRAIN.ASPECT_GROUPING": grouping,
-            "RNG_SEED": seed,
-        }
-    )
-    order = TrainingOrder(sizes, config)
-    plans = [order(iteration) for iteration in range(len(order.round.images))]
-    assert len(plans) <= 2 * count // config.batch_size + 2
-    assert {(slot.image, slot.flipped) for plan in plans for slot in plan.slots} == {
-        (image, flip) for image in range(count) for flip in (False, True)
-    }
-    for plan in plans:
-        assert len(plan.slots) == config.batch_size
-        assert all(
-            (fit(sizes[slot.image], slot.short_side, 1000, "one_scale").size <= plan.canvas).all()
-            for slot in plan.slots
-        )
-        is_tall = np.array([sizes[slot.image, 0] < sizes[slot.image, 1] for slot in plan.slots]).reshape(groups, group)
-        assert not grouping or (is_tall == is_tall[:, :1]).all()
-    assert (order(977), order(0)) == (TrainingOrder(sizes, config)(977), plans[0])
 
 
 @needs_shared

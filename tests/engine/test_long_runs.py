@@ -224,7 +224,7 @@ def test_a_snapshot_that_lacks_a_tensor_is_refused(part, rcnn, quick):
     rcnn(*quick, "-o", "run")
     tensors, record = read_tensors(path := RunFolder(Path("run")).snapshots()[-1])
     del tensors[name := next(name for name in tensors if name.startswith(part))]
-    write_tensors(path, tensors, record)
+    write_tensors(path, tensors, {key: value for key, value in record.items() if key != "checksum"})
     assert f"iteration 4 lacks {name}" in rcnn(*quick, "-o", "run", "SOLVER.MAX_ITER=5", status=2).err
 
 
