@@ -21,6 +21,7 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if bool(item.get_closest_marker("stand_in")) == stand_in.is_loaded()]
+    items.sort(key=lambda item: item.path.name != "test_machines.py")  # the longest file must not be the last to start
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="there is no GPU"))

@@ -50,6 +50,7 @@ class Graphs:
         self.function = function
         self.captured: dict[Shapes, _Captured] = {}
         self.failed: set[Shapes] = set()
+        self.short_of_memory: set[Shapes] = set()
         self.storage: dict[str, Tensor] = {}
         self.pool = _POOLS.get(device) or _POOLS.setdefault(device, _Pool(device))
         self.pool.users.add(self)
@@ -69,9 +70,12 @@ class Graphs:
             inputs = Batch(*map(self._place_for, batch._fields, batch))
             graph, outputs = self.pool.capture(lambda: self.function(inputs))
         except RuntimeError as error:
-            if not self.failed:
-                log.warning(f"A step could not be captured as a graph, so it runs without: {first_line(error)}")
-            self.failed.add(shapes)
+            if isinstance(error, torch.OutOfMemoryError) and shapes not in self.short_of_memory:
+                self.short_of_memory.add(shapes)  # it may fit once the pool is empty
+            else:
+                if not self.failed:
+                    log.warning(f"A step could not be captured as a graph, so it runs without: {first_line(error)}")
+                self.failed.add(shapes)
             self.pool.clear()  # PyTorch takes no more captures into a pool where one has failed
         else:
             self.captured[shapes] = _Captured(graph, inputs, outputs)

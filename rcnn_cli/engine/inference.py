@@ -18,6 +18,7 @@ from rcnn_cli.engine.graphs import with_room
 from rcnn_cli.engine.later import Later
 from rcnn_cli.engine.memory import needing_memory, out_of_memory_or_raise
 from rcnn_cli.engine.runtime import Runtime
+from rcnn_cli.engine.settings import default_modes
 from rcnn_cli.model.detections import Detections
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.ops.masks import paste_mask
@@ -46,7 +47,8 @@ class Found(NamedTuple):
     def masks(self, width: int, height: int, config: Config) -> Iterator[Array]:
         """Each as booleans [height, width], stored column by column as run lengths are."""
         for mask, box in zip(torch.from_numpy(self.soft_masks), torch.from_numpy(self.boxes)):
-            left, top, patch = paste_mask(mask, box, width, height, config.conventions)
+            with default_modes():
+                left, top, patch = paste_mask(mask, box, width, height, config.conventions)
             whole = np.zeros((height, width), bool, order="F")
             rows, columns = patch.shape
             whole[top : top + rows, left : left + columns] = patch.numpy() > config.MRCNN.THRESH_BINARIZE

@@ -26,6 +26,7 @@ from rcnn_cli.data.pictures import Picture, PictureError, as_picture, decoding, 
 from rcnn_cli.data.resize import padded
 from rcnn_cli.engine.inference import Found, Inference
 from rcnn_cli.engine.runtime import Hardware, start_runtime
+from rcnn_cli.engine.settings import default_modes
 from rcnn_cli.engine.trained import classes_found_by, loaded_model, model_weights, threshold_of
 from rcnn_cli.explain.drawing import Drawing, class_colour
 from rcnn_cli.messages import InputError, log
@@ -84,6 +85,7 @@ class Prediction:
 
 
 class Predictor:
+    @default_modes()
     def __init__(self, source: str | None, request: Request, hardware: Hardware) -> None:
         weights = model_weights(source, request)
         model = loaded_model(weights, request)

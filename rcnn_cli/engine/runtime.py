@@ -1,6 +1,7 @@
 """Where and how the model runs: the device, the precision, and which faster paths are laid over the plain one."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from rcnn_cli.engine.devices import choose_device
 from rcnn_cli.engine.graphs import Function, Graphs
 from rcnn_cli.engine.levers import cpu_levers, gpu_levers, kernels_with
 from rcnn_cli.engine.self_test import passed_levers
-from rcnn_cli.engine.settings import on_gpu, tune_process
+from rcnn_cli.engine.settings import default_modes, on_gpu, tune_process
 from rcnn_cli.messages import InputError, counted, log
 from rcnn_cli.ops.kernels import Kernels
 
@@ -40,9 +41,11 @@ class Runtime(NamedTuple):
     def kernels(self) -> Kernels:
         return kernels_with(self.levers)
 
-    def active(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def active(self) -> Iterator[None]:
         """All work on the device is done within this."""
-        return on_gpu(self.device) if self.device.type == "cuda" else nullcontext()
+        with default_modes(), on_gpu(self.device) if self.device.type == "cuda" else nullcontext():
+            yield
 
     def feeder(self, config: Config) -> Feeder:
         return Feeder(config, self.device, self.dtype, in_triton="triton" in self.levers)

@@ -4,11 +4,12 @@ import ctypes
 import platform
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 _CUDA_FLAGS = (
+    (torch.backends.cudnn, "enabled", True),
     (torch.backends.cudnn, "deterministic", True),
     (torch.backends.cudnn, "benchmark", False),  # choosing algorithms by timing them would differ from run to run
     (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
@@ -16,6 +17,19 @@ _CUDA_FLAGS = (
 )
 _TURN = threading.RLock()
 _HEADROOM = 256 << 20  # bytes, for what CUDA allocates behind PyTorch's back
+
+
+@contextmanager
+def default_modes() -> Iterator[None]:
+    """Set aside the calling thread's autocast, inference mode and default device, which the model does not expect."""
+    has_gradients, is_on_cpu = torch.is_grad_enabled(), torch.get_default_device().type == "cpu"
+    with (
+        torch._C._DisableAutocast(),  # for every kind of device
+        torch.inference_mode(False),
+        torch.set_grad_enabled(has_gradients),
+        nullcontext() if is_on_cpu else torch.device("cpu"),  # which slows every operator a little
+    ):
+        yield
 
 
 @contextmanager

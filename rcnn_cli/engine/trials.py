@@ -48,7 +48,8 @@ def agree(what: str, both: Iterable[Sequence[Tensor]], tolerance: float, referen
 def _with_gradients(function: Callable[..., Tensor], *inputs: Tensor, weights: Sequence[Tensor] = ()) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     output = function(*leaves)
-    return [output.detach(), *torch.autograd.grad(output, [*leaves, *weights], output.detach())]
+    grad = output.detach() / 256  # a weight's gradient sums this over a real batch's cells, and must still fit fp16
+    return [output.detach(), *torch.autograd.grad(output, [*leaves, *weights], grad)]
 
 
 def _maps(make: Make, images: int, channels: int, height: int, width: int) -> Tensor:
@@ -124,7 +125,10 @@ def _seconds(work: Work, kernels: Kernels) -> tuple[float, float]:
 
 def _sizes(make: Make) -> list[tuple[int, int, int]]:
     """Images, height and width at stride 8. cuDNN picks its engine by the size, so a GPU also gets a real batch's."""
-    return [(2, 12, 18), (8, 100, 168)] if make(1).is_cuda else [(2, 6, 10)]
+    if not make(1).is_cuda:
+        return [(2, 6, 10)]
+    is_small = torch.cuda.get_device_properties(make(1).device).total_memory < 7e9
+    return [(2, 12, 18), (3 if is_small else 8, 100, 168)]
 
 
 def _try_stage(fast: Kernels, others: Kernels, make: Make) -> None:
@@ -164,8 +168,10 @@ def try_convolutions(fast: Kernels, make: Make) -> None:
 
 
 def try_products(fast: Kernels, make: Make) -> None:
-    inputs = _maps(make, 2, 256, 6, 10), _maps(make, 256, 256, 1, 1) / 16, make(256), _maps(make, 2, 256, 3, 5)
-    agree("a lateral connection", (_with_gradients(each.lateral, *inputs) for each in (fast, Kernels())), 0.02)
+    for channels, outputs in ((64, 256), (256, 64)):  # each has a tiling of its own
+        weight = _maps(make, outputs, channels, 1, 1) / channels**0.5
+        inputs = _maps(make, 2, channels, 6, 10), weight, make(outputs), _maps(make, 2, outputs, 3, 5)
+        agree("a lateral connection", (_with_gradients(each.lateral, *inputs) for each in (fast, Kernels())), 0.02)
     _try_stage(fast, kernels_with(["cudnn"]), make)
 
 
@@ -183,7 +189,9 @@ def try_triton(fast: Kernels, make: Make) -> None:
     windows = boxes[:, :12] / (4 << levels)[..., None]
 
     def pool(kernels: Kernels, *maps: Tensor) -> Tensor:
-        return kernels.roi_align(Pyramid(maps), windows, levels, 7, 2)
+        """As the RPN, a box head and an adaptive mask head do. Each reader adds to the gradient of the one before."""
+        pyramid, readers = Pyramid(maps), ((3, 1), (7, 2), (14, 0))
+        return torch.cat([kernels.roi_align(pyramid, windows, levels, *reader).flatten() for reader in readers])
 
     agree("RoIAlign", (_with_gradients(partial(pool, each), *maps) for each in both), 0.02)
     features = _maps(make, 2, 64, 9, 14)

@@ -21,10 +21,10 @@ DEPTH = 64  # input channels at a time
 @triton.jit(do_not_specialize=["cells", "width"])
 def product_kernel(
     x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
     skip: tl.tensor,
     gate: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
     y: tl.tensor,
     cells: tl.tensor,
     width: tl.tensor,
@@ -77,14 +77,15 @@ def _product(
     gate: Tensor | None = None,
     relu: bool = False,
 ) -> Tensor:
-    """Of channels-last maps. A `skip` of half the size is doubled, and the result is 0 wherever `gate` is."""
+    """A `skip` of half the size is doubled, and the result is 0 wherever `gate` is."""
+    maps = [None if each is None else each.contiguous(memory_format=torch.channels_last) for each in (x, skip, gate)]
     images, inputs, height, width = x.shape
     outputs, cells = weight.shape[transposed], images * height * width
     y = x.new_empty(images, height, width, outputs).permute(0, 3, 1, 2)
     doubled = skip is not None and skip.shape != y.shape
     tiles = tiling(inputs, outputs)
     launch = product_kernel[(triton.cdiv(cells, tiles["ROWS"]) * outputs // tiles["COLUMNS"],)]
-    launch(x, weight, bias, skip, gate, y, cells, width, inputs, outputs, transposed, doubled, relu, **tiles)
+    launch(*maps, weight, bias, y, cells, width, inputs, outputs, transposed, doubled, relu, **tiles)
     return y
 
 

@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -69,6 +70,33 @@ def test_a_failed_capture_falls_back_and_leaves_all_as_it_was(mistake, caplog):
     assert "could not be captured" in caplog.text
     counts = counted(lambda: (graphs(batch()), torch.rand(3, device=CARD), other(batch()), other(batch())))
     assert (counts["refusals"], counts["replays"]) == (0, 1)
+
+
+@pytest.mark.parametrize(("failures", "replays"), [(1, [0, 0, 1, 1]), (9, [0, 0, 0, 0])])
+def test_a_capture_that_runs_out_of_memory_is_tried_once_more(failures, replays):
+    captures = []
+
+    def function(batch):
+        doubled = batch.pixels * 2
+        if torch.cuda.is_current_stream_capturing():
+            captures.append(doubled.shape)
+            torch.empty(9 * GIB * (len(captures) <= failures), dtype=torch.uint8, device=CARD)
+        return (doubled,)
+
+    graphs = Graphs(function, CARD)
+    assert [counted(lambda: graphs(batch()))["replays"] for _ in replays] == replays
+    assert len(captures) == 2
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: CARD, partial(torch.autocast, "cuda")])
+def test_a_graph_that_was_captured_in_a_host_programs_mode_replays_outside_it(mode):
+    image, autocast = np.zeros((48, 64, 3), np.uint8), []
+    with mode():
+        detector = load(untrained())
+        detector._inference.model.body.register_forward_hook(lambda *_: autocast.append(torch.is_autocast_enabled()))
+        detector.predict(image)
+    assert counted(lambda: detector.predict(image))["replays"] == 1
+    assert autocast == [False, False]
 
 
 def test_no_garbage_is_collected_during_a_capture():

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from numpy.testing import assert_array_equal
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rcnn_cli import load
@@ -15,6 +17,7 @@ from rcnn_cli.data.resize import fit, interpolate
 from rcnn_cli.engine import devices, settings
 from rcnn_cli.engine.memory import out_of_memory_or_raise
 from rcnn_cli.messages import InputError
+from tests.scenes import scene
 from tests.support import CPU, demo_config
 from tests.untrained import untrained
 
@@ -56,6 +59,19 @@ def test_a_device_whose_step_is_not_the_cpus_is_passed_over_unless_it_is_asked_f
     assert "a training step differs" in caplog.text
     with pytest.raises(InputError, match="mps cannot be used: a training step differs"):
         devices.choose_device("mps")
+
+
+@pytest.mark.parametrize("mode", [partial(torch.autocast, "cpu"), torch.inference_mode, partial(torch.device, "meta")])
+def test_a_host_programs_modes_change_no_prediction(mode):
+    weights, image = untrained("mask"), np.asarray(scene("any"))
+    [expected] = load(weights, "cpu").predict(image, 0)
+    with mode():
+        detector = load(weights, "cpu")
+        [found] = detector.predict(image, 0)
+        assert_array_equal(found.masks, expected.masks)
+    for each in (found, *detector.predict(image, 0)):
+        assert_array_equal(each.boxes, expected.boxes)
+    assert expected.masks.any()
 
 
 def test_only_a_command_changes_how_its_process_allocates(monkeypatch, rcnn, shapes):

@@ -47,6 +47,12 @@ def test_the_trial_of_convolutions_tells_right_from_wrong():
         trials.try_convolutions(forgetful, torch.randn)
 
 
+def test_a_trials_gradient_over_a_real_batch_fits_fp16():
+    bias = torch.full((1,), 4.0, dtype=torch.float16)
+    _, gradient = trials._with_gradients(lambda bias: bias.expand(8, 200, 336), bias)
+    assert gradient.isfinite()
+
+
 def test_a_convolution_that_does_not_repeat_fails_its_trial():
     noisy = Kernels(conv=lambda *inputs: conv.conv(*inputs) + torch.rand(()) / 1000)
     with pytest.raises(ArithmeticError, match="does not repeat"):
