@@ -1,7 +1,7 @@
 """Choosing validation images for data that comes with none.
 
 Every image draws a lot from 0 to 1 by its name, and validates if that is under a tenth. No lot depends on another
-image, so adding images moves none into validation. Relatives stay on one side.
+image, so adding images moves none into validation, unless the data is only a few clips. Relatives stay on one side.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ from rcnn_cli.data.relatives import Kinship, kinships, sequences
 from rcnn_cli.messages import counted
 
 _SHARE = 0.1
+_LEAST_SHARE = 0.04  # beside one group of nearly all; with less, that group is cut
 _NEARLY_ALL = 0.8
 _BY_CHANCE = 4  # images
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)", re.DOTALL)
@@ -27,13 +28,12 @@ def hold_out(dataset: Dataset, findings: Findings, trained: Array, validated: Ar
     ideas = kinships(dataset.images) if (dataset.object_counts() > 0).sum() > 1 else []
     for kinship in ideas:
         is_last = kinship is ideas[-1]
-        if not is_last and np.bincount(kinship.groups).max() > _NEARLY_ALL * len(dataset.images):
-            continue
         lots = _group_lots(kinship.groups, np.where(validated, 0, _lots(kinship, prefer_end=is_last)))
         held = _choose(dataset, kinship.groups, lots, trained, keep_classes=True)
         if is_last and not held.any():
             held = _choose(dataset, kinship.groups, lots, trained, keep_classes=False)
-        if held.any():
+        is_lopsided = not is_last and np.bincount(kinship.groups).max() > _NEARLY_ALL * len(held)
+        if held.any() and not (is_lopsided and held.mean() < _LEAST_SHARE):
             _tell(dataset, findings, held, widest=ideas[0].groups)
             return held
     if len(dataset.objects):

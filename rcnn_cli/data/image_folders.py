@@ -1,6 +1,7 @@
 """Finding the pictures that an annotation file names."""
 
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from rcnn_cli.messages import InputError, first_few
 
 _ONLY_FOR_PICTURES = ("images", "image", "imgs", "img", "jpegimages")
 _FOR_PICTURES = (*_ONLY_FOR_PICTURES, "data", "coco")  # the likeliest first
+_FOR_OTHER_FILES = re.compile(r"annotation|\b(anns?|instances)\b|labels|gt\b|eval|dev\b")  # label maps, or results
 _SAMPLE = 50
 
 
@@ -70,7 +72,13 @@ def _candidates(source: Source, beside: Path) -> tuple[list[Path], list[Path]]:
     def with_inner(folders: list[Path]) -> list[Path]:
         return [each for folder in dict.fromkeys(folders) for each in (*_picture_folders(folder), folder)]
 
-    return with_inner(own) + general, with_inner(mentioning)
+    def is_doubtful(folder: Path) -> bool:
+        """`val_labels` and `annotations/val` may have the pictures, but more often have other files of their names."""
+        is_below_json = folder.parent == beside and beside.parent in roots and folder not in _picture_folders(beside)
+        return is_below_json or (folder.name != subset and bool(_FOR_OTHER_FILES.search(" ".join(words(folder.name)))))
+
+    likely = with_inner(own) + general
+    return (likely if source.image_folder else sorted(likely, key=is_doubtful)), with_inner(mentioning)
 
 
 def _picture_folders(parent: Path) -> list[Path]:

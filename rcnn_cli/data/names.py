@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Literal
 
 SplitName = Literal["train", "val", "test"]
@@ -57,15 +58,23 @@ def split_named(name: str) -> SplitName | None:
 
 def match_names(wanted: Iterable[str], listed: Iterable[str]) -> dict[str, list[int]]:
     """For each `wanted` path, the places in `listed` of the longest name that it ends with, or else of the names that
-    end with it, or else of those with its last part."""
-    whole, endings = defaultdict(list), defaultdict(list)
-    for place, name in enumerate(map(path_parts, listed)):
+    end with it, or else of those with its last part. Namesakes in the folders of two splits are different pictures."""
+    whole, endings, names = defaultdict(list), defaultdict(list), [path_parts(name) for name in listed]
+    for place, name in enumerate(names):
         whole[name].append(place)
         for start in range(1, len(name)):
             endings[name[start:]].append(place)
 
     def places(path: tuple[str, ...]) -> list[int]:
         tails = [path[start:] for start in range(len(path))]
-        return next((index[tail] for index in (whole, endings) for tail in tails if tail in index), [])
+        if found := next((whole[tail] for tail in tails if tail in whole), None):
+            return found
+        found, split = next((endings[tail] for tail in tails if tail in endings), []), _split_of_folders(path[:-1])
+        return [place for place in found if not split or _split_of_folders(names[place][:-1]) in (split, None)]
 
     return {path: places(path_parts(path)) for path in wanted}
+
+
+@lru_cache
+def _split_of_folders(folders: tuple[str, ...]) -> SplitName | None:
+    return next(filter(None, map(split_named, reversed(folders))), None)

@@ -19,6 +19,10 @@ _TINT_TOLERANCE = 8  # of 255
 _SORTS, _NEIGHBOURS = 24, 4
 _CLIP_WORDS = {"frame", "frames", "clip", "video", "vid", "seq", "sequence", "mp", "mov", "avi", "mkv", "webm"}
 _ENDING = re.compile(r"([_-](jpe?g|png|bmp|webp|tiff?))?\.rf\..*|\.[a-z0-9]+$", re.IGNORECASE)
+# What comes before a frame's number, the number, and the rest. VoTT counts seconds, and `leftImg8bit` is only a word.
+_SECONDS = re.compile(r"(.*#t=)([0-9]+)(.*)")
+_FRAME = re.compile(r"(.*?)(?<![0-9])([0-9]+)([^0-9/]*|[^0-9/]*[a-z][0-9]+[a-z]+)", re.DOTALL)
+_UPLOAD = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]*$)")  # Label Studio's random prefix
 
 
 def source_names(images: Images) -> list[str]:
@@ -95,12 +99,14 @@ def near_duplicates(images: Images) -> Array:
 
 
 def sequences(sources: Sequence[str]) -> dict[str, Array]:
-    """The rows of the names that differ only in a final number, in its order, under the part that they share."""
-    numbered: dict[str, list[tuple[int, str, int]]] = {}
+    """The rows of the names that are alike up to their last number, in its order, under the part that they share."""
+    if any(not upload[0][:-1].isdigit() for upload in map(_UPLOAD.search, sources) if upload):  # or they are dates
+        sources = [_UPLOAD.sub("", source) for source in sources]
+    numbered: dict[str, list[tuple[int, str, str, int]]] = {}
     for row, source in enumerate(sources):
-        if (prefix := source.rstrip("0123456789")) != source:
-            number = source[len(prefix) :].lstrip("0")
-            numbered.setdefault(prefix, []).append((len(number), number, row))
+        if frame := _SECONDS.fullmatch(source) or _FRAME.fullmatch(source):
+            prefix, number, rest = frame[1], frame[2].lstrip("0"), frame[3]
+            numbered.setdefault(prefix, []).append((len(number), number, rest, row))
     return {prefix: np.array([row for *_, row in sorted(rows)]) for prefix, rows in numbered.items()}
 
 

@@ -14,13 +14,13 @@ from rcnn_cli.data.box_checks import BOX_FORMAT, CORNERS, format_mistake
 from rcnn_cli.data.coco import WrittenBox, boxes_of, key, look_up
 from rcnn_cli.data.dataset import TEXT, Array, Dataset, Id
 from rcnn_cli.data.findings import Findings, Level
-from rcnn_cli.data.masks import UNREADABLE, Rle, as_rle, fits, parse_mask
+from rcnn_cli.data.masks import UNREADABLE, Polygons, Rle, as_rle, fits, parse_mask
 from rcnn_cli.data.names import match_names
 from rcnn_cli.data.results import Results
 from rcnn_cli.files.reading import read_json
 
 _SAMPLE = 200  # of the surest detections, which show how the boxes are meant
-_NO_MASK = (b"", b"null", b"[]", b'""')
+_NO_MASK = (b"", b"null", b"[]", b"{}", b'""')
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -32,6 +32,7 @@ class _Row(msgspec.Struct, gc=False):
     file_name: Any = None
     name: Any = None  # of the class, from `rcnn predict`
     category_name: Any = None
+    frame: Any = None  # the page of its file, from `rcnn predict`
 
 
 class ResultsFile:
@@ -65,7 +66,10 @@ class ResultsFile:
         if self.rows and all(isinstance(row.file_name, str) and isinstance(row.name, str) for row in self.rows):
             message = f"`rcnn predict` left out the scores under {results.scores.min():.2f}, which can lower AP."
             findings.add("note", self.name, message)
-        return results[is_listed & (results.labels > 0)]
+        is_later_page = np.array([bool(row.frame and row.file_name and row.name) for row in self.rows], bool)
+        paged, what = self._values("file_name", is_later_page), "with detections on later pages"
+        findings.group("note", self.name, paged, "image", what, "Only the first page is annotated, and scored.")
+        return results[is_listed & (results.labels > 0) & ~is_later_page]
 
     def _images(self, dataset: Dataset, findings: Findings) -> Array:
         """Each detection's row in `dataset.images`, or -1."""
@@ -125,28 +129,39 @@ class ResultsFile:
 
     def _add_masks(self, results: Results, dataset: Dataset, findings: Findings) -> None:
         frames = dataset.images.frames.round().astype(int).tolist()
-        unfit, empty = [], []
+        unfit, empty, fractions = [], [], 0
         for place in np.flatnonzero(results.images >= 0).tolist():
             width, height = frame = frames[results.images[place]]
-            try:
-                mask = parse_mask(bytes(self.rows[place].segmentation))
-            except UNREADABLE:
-                mask = Rle((0, 0), "")
-            if not mask:
+            mask = _mask_of(self.rows[place])
+            if mask == []:
                 empty.append(place + 1)
                 mask = Rle((height, width), [height * width])
-            if not fits(mask, frame):
+            if mask is None or not fits(mask, frame):
                 unfit.append(place + 1)
                 continue
+            fractions += not isinstance(mask, Rle) and max(map(max, mask)) <= 1.01
             rle = as_rle(mask, *frame)
             results.masks[place] = rle["counts"].decode()
             if not self.rows[place].bbox:
                 results.boxes_xywh[place] = rle_ops.toBbox(rle)
                 results.areas[place] = rle_ops.area(rle)
+        if 2 * fractions > (results.images >= 0).sum() - len(empty):
+            findings.add(
+                "error", self.name, "its `segmentation`s are in fractions of the picture. Give them in pixels."
+            )
         what = "whose `segmentation` does not fit its image, by place in the list"
         findings.group("error", self.name, unfit, "detection", what, "Correct or remove them.")
         what = "with an empty `segmentation`, by place in the list"
         findings.group("note", self.name, empty, "detection", what, "As masks, they match nothing.")
+
+
+def _mask_of(row: _Row) -> Polygons | Rle | None:
+    """An empty list for any spelling of no mask, and None for one that cannot be read."""
+    try:
+        mask = [] if bytes(row.segmentation) in _NO_MASK else parse_mask(bytes(row.segmentation))
+    except UNREADABLE:
+        return None
+    return [] if isinstance(mask, Rle) and not mask.counts else mask
 
 
 def _by_stem(names: Sequence[str]) -> dict[Id, list[int]]:

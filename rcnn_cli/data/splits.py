@@ -117,6 +117,15 @@ def _warn_if_trained_on(val: Dataset, split: Split, who: str, findings: Findings
     findings.group("warning", val.source, seen, "image", f"that {who} trained on", TOO_GOOD)
 
 
+def _warn_if_changed(val: Dataset, split: Split, findings: Findings) -> None:
+    """A validation file is the user's to edit, and is scored as it is now."""
+    same = int(split.same_pixels(val.images)[1].sum())
+    if not same == len(val.images) == len(split.val):
+        then = f"{same:,} of the {len(split.val):,} that the run validated on"
+        message = f"it now has {counted(len(val.images), 'image')}, with {then}, so the scores do not compare."
+        findings.add("warning", val.source, message)
+
+
 def training_set(config: Config, findings: Findings, own: Split | None) -> Dataset:
     """The images that training sees: those of the run whose split is `own`, if this is its data."""
     if own:
@@ -147,6 +156,8 @@ def scored_sets(
         whole, are_folders = union([each.whole for each in sets]), data and all(expand_home(p).is_dir() for p in data)
         if own and are_folders and own.describes(whole.images):
             sets = [_held_out_set(whole, own, True, findings)]
+        elif own and not data and "TEST.DATASETS" not in typed:
+            _warn_if_changed(whole, own, findings)
     else:
         whole = union([read(config, "TRAIN", index, findings) for index in range(len(config.TRAIN.DATASETS))])
         sets = [_held_out_set(whole, own, is_own_data and "TRAIN.DATASETS" not in typed, findings)]

@@ -24,7 +24,7 @@ from rcnn_cli.weights.record import Tensors
 
 Record = dict[str, Any]
 LOG = "log.jsonl"
-_WRITTEN = (RUN_CONFIG, LOG, BEST, FINAL, METRICS, REPORT, SPLIT)
+_WRITTEN = (RUN_CONFIG, LOG, BEST, FINAL, METRICS, REPORT, SPLIT, SNAPSHOTS)
 _SNAPSHOTS_KEPT = 2
 _LONGEST_LINE = 1 << 16
 
@@ -67,7 +67,7 @@ class RunFolder:
     def about(self) -> Record | None:
         """What the run was started with and, once finished, its result. None if there is no run here."""
         if not (self.path / RUN).exists():
-            if taken := [name for name in _WRITTEN if (self.path / name).exists()]:
+            if taken := [path.relative_to(self.path) for pattern in _WRITTEN for path in self.path.glob(pattern)]:
                 raise InputError(
                     f"{self.path} is not a run's folder, and training would overwrite its {taken[0]}. "
                     "Give another with -o."
@@ -93,12 +93,16 @@ class RunFolder:
     def keep_config_unless(self, written: str) -> None:
         """Before a resumed run writes its config again. A file that is not as it was `written` has been edited."""
         with suppress(FileNotFoundError):
-            if (content := (self.path / RUN_CONFIG).read_bytes()) != written.encode():
-                self._keep(RUN_CONFIG, f"config_{hashlib.sha256(content).hexdigest()[:8]}.yaml")
+            if (self.path / RUN_CONFIG).read_bytes() != written.encode():
+                self._keep(RUN_CONFIG, "config_edited.yaml")
 
     def _keep(self, name: str, copy: str) -> None:
+        """Copy a file. If another has the name `copy`, a checksum is added to it."""
         with suppress(FileNotFoundError):
-            write_bytes(self.path / copy, (self.path / name).read_bytes())
+            content, path = (self.path / name).read_bytes(), self.path / copy
+            if path.exists() and path.read_bytes() != content:
+                path = path.with_stem(f"{path.stem}_{hashlib.sha256(content).hexdigest()[:8]}")
+            write_bytes(path, content)
 
     def lines(self) -> list[Record]:
         """The log, less a last line that was cut short."""

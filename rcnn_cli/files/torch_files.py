@@ -16,16 +16,18 @@ from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from rcnn_cli.messages import InputError, first_few
 
-_OF_PROGRAMS = ("subprocess.", "torch.nn.")  # a process, or a whole model in place of its state dict
+_OF_PROGRAMS = re.compile(r"subprocess\.|torch\.nn\.(?!modules\.loss\.)")  # a process, or a whole model
 # The format from before PyTorch 1.6 cannot be asked which names it holds.
 _USUAL = (
-    *("argparse.Namespace", "collections.defaultdict", "pathlib.PosixPath", "pathlib.WindowsPath"),
+    *("argparse.Namespace", "collections.defaultdict", "datetime.datetime", "torch.torch_version.TorchVersion"),
+    *(f"pathlib.{kind}Path" for kind in ("Posix", "Windows", "PurePosix", "PureWindows")),
     *("numpy.dtype", "numpy.ndarray"),
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
 )
 _NUMPY_VALUE = re.compile(r"numpy\.(dtype|ndarray|random\..*|_?core\.multiarray\.(scalar|_reconstruct))")
 _LOWERCASE_CLASS = re.compile(
-    r"datetime\..*|collections\.defaultdict|builtins\.(dict|list|tuple|int|float|str|x?range)"
+    r"datetime\..*|collections\.defaultdict|builtins\.(dict|list|tuple|int|float|str|x?range|frozenset|slice)"
+    r"|numpy\.(float|u?int)\d+"
 )
 
 
@@ -42,8 +44,9 @@ class _Value:
 class _Mapping:
     """Stands in for an object with attributes or items. The safe loader sets items only on a real dict."""
 
-    def __new__(cls, *_: object) -> Any:
-        return OrderedDict()
+    def __new__(cls, *arguments: object) -> Any:
+        is_simple = arguments and all(isinstance(each, str | int) for each in arguments)
+        return _Value() if is_simple else OrderedDict()  # a path or an enum may be a key, which a dict cannot be
 
 
 def _sequence(*_: object) -> list[object]:
@@ -56,7 +59,7 @@ def _stand_in(name: str) -> Any:
         return _sequence
     if _NUMPY_VALUE.fullmatch(name):
         return _Value
-    is_class = name.rpartition(".")[2][:1].isupper() and not name.startswith(_OF_PROGRAMS)
+    is_class = name.rpartition(".")[2][:1].isupper() and not _OF_PROGRAMS.match(name)
     return _Mapping if is_class or _LOWERCASE_CLASS.fullmatch(name) else None
 
 
@@ -71,7 +74,7 @@ def read_torch(path: Path) -> object:
         stand_ins = {name: _stand_in(name) for name in _foreign_names(file)}
         file.seek(0)
         try:
-            with safe_globals([(stand_in, name) for name, stand_in in stand_ins.items() if stand_in]):
+            with safe_globals([_Value, *((stand_in, name) for name, stand_in in stand_ins.items() if stand_in)]):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged archive can raise nearly anything
             if "Weights only load failed" in str(error) or "TorchScript" in str(error):

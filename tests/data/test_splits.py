@@ -59,6 +59,12 @@ def test_numbered_images_give_exactly_a_tenth_and_others_about_that():
         "photo{0}_jpg.rf.{1}f{0}e.jpg",
         "match{0}_frame_{1:04}.jpg",
         "videos/clip{0}/{1:06}.jpg",
+        "match{0}_frame_{1:04}_rgb.jpg.png",
+        "seq_{0}_{1:06}_leftImg8bit.png",
+        "match{0} frame ({1}).png",
+        "video{0}_00m{1:02}s.png",
+        "match{0}.mp4#t={1}.5.png",
+        "upload/3fa{1}c{0:03}-match{0}_frame_{1}.png",
         "IMG_{0}_MOV-{1}_jpg.rf.a{1}b.jpg",
     ],
 )
@@ -105,6 +111,20 @@ def test_unnamed_clips_are_found_by_their_looks_and_a_single_one_gives_its_end()
     write_set("one/all.json", {f"frame_{time}.png": frame(0, time) for time in range(30)})
     data, said = read("one")
     assert (names_of(data.val), "too alike" in said) == ({"frame_27.png", "frame_28.png", "frame_29.png"}, True)
+
+
+def test_a_long_clip_stays_whole_beside_short_ones_that_can_validate():
+    clips = [set(numbered(length, pattern=f"{name}_frame_{{}}.png")) for name, length in zip("abc", (200, 10, 10))]
+    assert held_out(unpictured(sorted(set().union(*clips)))) in (clips[1], clips[2], clips[1] | clips[2])
+
+
+def test_eval_says_that_a_runs_validation_file_has_changed(rcnn):
+    write_set("data/train.json", numbered(8))
+    write_set("data/val.json", numbered(24, 20))
+    rcnn(*BRIEF, "--data", "data", "-o", "run")
+    assert "do not compare" not in rcnn("eval", "run").err
+    write_set("data/val.json", numbered(27, 22))
+    assert "now has 5 images, with 2 of the 4 that the run validated on" in rcnn("eval", "run").err
 
 
 def test_the_search_finds_every_planted_copy_with_linear_work(monkeypatch):

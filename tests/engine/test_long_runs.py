@@ -212,6 +212,16 @@ def test_a_finished_run_prints_its_result_and_stays_as_it_is(rcnn, quick):
     assert not list(Path("run").glob("config_*"))
 
 
+def test_no_file_of_the_users_gives_way_to_a_copy_or_a_snapshot(rcnn, quick):
+    rcnn(*quick, "-o", "run")
+    final = Path("run/model_final.safetensors").read_bytes()
+    Path("run/model_iter4.safetensors").write_bytes(b"mine")
+    rcnn(*quick, "-o", "run", "SOLVER.MAX_ITER=5")
+    assert [path.read_bytes() for path in sorted(Path("run").glob("model_iter4*"))] == [b"mine", final]
+    shutil.copytree("run/snapshots", "saved/snapshots")
+    assert "would overwrite its snapshots" in rcnn(*quick, "-o", "saved", status=2).err
+
+
 def test_a_config_that_the_user_edited_outlives_resuming(rcnn, quick):
     rcnn(*quick, "-o", "run")
     Path("run/config.yaml").write_text(edited := "# My notes\n" + Path("run/config.yaml").read_text())

@@ -24,6 +24,14 @@ def outline(box):
     return [[x, y, x + width, y, x + width, y + height, x, y + height]]
 
 
+def exact_case():
+    """Annotations with masks, and detections that are those annotations."""
+    coco = small_coco([[box] for box in BOXES], names=["cat"])
+    for row in coco["annotations"]:
+        row["segmentation"] = outline(row["bbox"])
+    return coco, [row | {"score": 0.9} for row in coco["annotations"]]
+
+
 def random_case(seed, images, objects, classes):
     """With masks, near misses, wrong classes and equal scores."""
     rng = np.random.default_rng(seed)
@@ -174,3 +182,35 @@ def test_with_many_classes_only_the_confusions_that_occur_are_listed(rcnn):
     first, _ = coco["annotations"]  # of the second and third class
     confusion = score(rcnn, coco, [first | {"category_id": 400, "score": 1}]).json["bbox"]["confusion"]
     assert (confusion["cells"], "matrix" in confusion) == ([[1, 399, 1], [2, 500, 1]], False)
+
+
+def test_detections_in_another_splits_namesakes_are_refused(rcnn):
+    coco, found = exact_case()
+    for image in coco["images"]:
+        image["file_name"] = f"val/{image['file_name']}"
+
+    def in_folder(folder):
+        return [row | {"file_name": f"{folder}/p{row['image_id']}.png"} for row in found]
+
+    assert score(rcnn, coco, in_folder("/train/me/valid")).json["bbox"]["AP"] == pytest.approx(1)
+    assert "does not list" in score(rcnn, coco, in_folder("data/images/train"), status=2).err
+
+
+def test_detections_on_a_files_later_pages_are_not_scored(rcnn):
+    coco, found = exact_case()
+    found = [row | {"file_name": f"p{row['image_id']}.png", "name": "cat", "frame": 0} for row in found]
+    later = [row | {"frame": 1, "bbox": [60, 50, 20, 20], "score": 0.99} for row in found]
+    assert score(rcnn, coco, found + later).json["bbox"]["AP"] == pytest.approx(1)
+
+
+def test_masks_in_fractions_are_refused(rcnn):
+    coco, found = exact_case()
+    found = [row | {"segmentation": (np.array(row["segmentation"]) / 100).tolist()} for row in found]
+    assert "in fractions" in score(rcnn, coco, found, status=2).err
+
+
+@pytest.mark.parametrize("empty", [{}, {"size": [0, 0], "counts": ""}])
+def test_a_mask_with_nothing_in_it_misses_its_object_only(empty, rcnn):
+    coco, (first, second) = exact_case()
+    figures = score(rcnn, coco, [first, second | {"segmentation": empty, "score": 0.5}]).json
+    assert figures["segm"]["AP"] == pytest.approx(51 / 101)  # full precision up to a recall of a half

@@ -4,6 +4,7 @@ import argparse
 import collections
 import datetime
 import pickle
+import signal
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -142,3 +143,16 @@ def test_the_widths_of_a_torchvision_head_are_read_for_training_too():
     torch.save({"net": theirs}, "theirs.pth")
     for cfg in ("finetune", "finetune_small"):
         assert started_from("theirs.pth", cfg)[0].box_head.trunk.fc7.weight.equal(head.fc7.weight)
+
+
+@pytest.mark.parametrize(
+    ("extra", "is_zip"),
+    [
+        ({Path("a"): 1, signal.SIGINT: {Path("b")}}, True),
+        ([torch.nn.CrossEntropyLoss(), frozenset([1]), slice(2), np.float32], True),
+        ([torch.__version__, datetime.datetime(2020, 1, 1), PureWindowsPath("c:/a")], False),
+    ],
+)
+def test_keys_losses_and_versions_beside_the_weights_are_passed_over(extra, is_zip):
+    torch.save({"net": state(1), "extra": extra}, "a.pth", _use_new_zipfile_serialization=is_zip)
+    assert_is_state(unwrapped(read_torch(Path("a.pth")), "a.pth"), 1)
