@@ -14,20 +14,14 @@ from typing import Any, BinaryIO
 import torch
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
+from rcnn_cli.files.torch_legacy import read_legacy
 from rcnn_cli.messages import InputError, first_few
 
 _OF_PROGRAMS = re.compile(r"subprocess\.|torch\.nn\.(?!modules\.loss\.)")  # a process, or a whole model
-# The format from before PyTorch 1.6 cannot be asked which names it holds.
-_USUAL = (
-    *("argparse.Namespace", "collections.defaultdict", "datetime.datetime", "torch.torch_version.TorchVersion"),
-    *(f"pathlib.{kind}Path" for kind in ("Posix", "Windows", "PurePosix", "PureWindows")),
-    *("numpy.dtype", "numpy.ndarray"),
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-)
 _NUMPY_VALUE = re.compile(r"numpy\.(dtype|ndarray|random\..*|_?core\.multiarray\.(scalar|_reconstruct))")
 _LOWERCASE_CLASS = re.compile(
-    r"datetime\..*|collections\.defaultdict|builtins\.(dict|list|tuple|int|float|str|x?range|frozenset|slice)"
-    r"|numpy\.(float|u?int)\d+"
+    r"datetime\..*|collections\.defaultdict|builtins\.(dict|list|tuple|int|float|str|x?range|(frozen)?set|slice)"
+    r"|builtins\.(bytes|bytearray|complex)|_codecs\.encode|torch\.device|(numpy|torch)\.(bool|(b?float|u?int)\d+)"
 )
 
 
@@ -63,24 +57,41 @@ def _stand_in(name: str) -> Any:
     return _Mapping if is_class or _LOWERCASE_CLASS.fullmatch(name) else None
 
 
-def _foreign_names(file: BinaryIO) -> list[str]:
-    with suppress(Exception):  # loading it will tell what is wrong, if anything is
-        return sorted(get_unsafe_globals_in_checkpoint(file))
-    return list(_USUAL)
-
-
 def read_torch(path: Path) -> object:
     with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-        stand_ins = {name: _stand_in(name) for name in _foreign_names(file)}
+        is_zip = file.read(2) == b"PK"
         file.seek(0)
         try:
-            with safe_globals([_Value, *((stand_in, name) for name, stand_in in stand_ins.items() if stand_in)]):
-                return torch.load(file, map_location="cpu", weights_only=True)
+            return _read_zip(file) if is_zip else read_legacy(file, _allowed_stand_in)
+        except _WouldRun as code:
+            raise InputError(
+                f"{path} holds more than tensors and plain values, and loading that would run {code}. "
+                "Save it again with `torch.save(model.state_dict(), FILE)` and no other option."
+            ) from code
         except Exception as error:  # a damaged archive can raise nearly anything
-            if "Weights only load failed" in str(error) or "TorchScript" in str(error):
-                code = first_few([name for name, stand_in in stand_ins.items() if not stand_in], 3) or "code"
-                raise InputError(
-                    f"{path} holds more than tensors and plain values, and loading that would run {code}. "
-                    "Save it again with `torch.save(model.state_dict(), FILE)` and no other option."
-                ) from error
             raise InputError(f"{path} is cut off or damaged: {str(error).partition('. ')[0]}.") from error
+
+
+class _WouldRun(Exception):
+    """Its text names the code."""
+
+
+def _allowed_stand_in(name: str) -> Any:
+    if not (stand_in := _stand_in(name)):
+        raise _WouldRun(name)
+    return stand_in
+
+
+def _read_zip(file: BinaryIO) -> object:
+    stand_ins = {}
+    with suppress(Exception):  # loading it will tell what is wrong, if anything is
+        stand_ins = {name: _stand_in(name) for name in sorted(get_unsafe_globals_in_checkpoint(file))}
+    file.seek(0)
+    try:
+        with safe_globals([_Value, *((stand_in, name) for name, stand_in in stand_ins.items() if stand_in)]):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:
+        if "Weights only load failed" in str(error) or "TorchScript" in str(error):
+            refused = [name for name, stand_in in stand_ins.items() if not stand_in]
+            raise _WouldRun(first_few(refused, 3) or "code") from error
+        raise

@@ -86,15 +86,29 @@ class Options(dict):
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_scores_paths_and_options_beside_the_weights_are_passed_over(is_zip):
     beside = [np.float64(0.4), np.arange(12.0), np.array(["a", None]), np.int64(3), argparse.Namespace(out=Path("a"))]
-    beside += [collections.defaultdict(None, a=1)]
-    if is_zip:
-        options = Options(lr=0.1)
-        options.name = "mine"
-        beside += [options, PureWindowsPath("C:/a"), datetime.datetime(2020, 1, 1), collections.deque([1, 2], 5)]
-        beside += [collections.defaultdict(list, a=[1]), np.random.get_state(), np.random.default_rng(), range(3)]  # noqa: NPY002
+    options = Options(lr=0.1)
+    options.name = "mine"
+    beside += [collections.defaultdict(None, a=1), torch.Size([1]), torch.device("cpu"), torch.float16, {1}, b"a"]
+    beside += [options, PureWindowsPath("C:/a"), datetime.datetime(2020, 1, 1), collections.deque([1, 2], 5)]
+    beside += [collections.defaultdict(list, a=[1]), np.random.get_state(), np.random.default_rng(), range(3)]  # noqa: NPY002
     torch.save({"beside": beside, "net": state(1)}, "a.pth", _use_new_zipfile_serialization=is_zip)
     assert_is_state(unwrapped(read_torch(Path("a.pth")), "a.pth"), 1)
     assert not Path("ran").exists()
+
+
+def test_the_format_before_zip_gives_every_type_and_view_and_is_refused_if_cut():
+    whole = torch.randn(4, 6) * 9
+    tensors = {str(dtype): whole.to(dtype) for dtype in (torch.half, torch.bfloat16, torch.long, torch.bool)}
+    tensors |= {"turned": whole.T, "part": whole[1:, ::2], "one": torch.tensor(3), "none": torch.ones(0, 2)}
+    weight = torch.nn.Parameter(whole)
+    weight.note = tensors["turned"].note = "an attribute"
+    torch.save(tensors | {"weight": weight}, "a.pth", _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_torch(Path("a.pth")), tensors | {"weight": whole}, atol=0, rtol=0)
+    content = Path("a.pth").read_bytes()
+    for length in range(20, len(content), 7):
+        Path("a.pth").write_bytes(content[:length])
+        with pytest.raises(InputError):
+            read_torch(Path("a.pth"))
 
 
 def test_a_path_in_a_plain_pickle_is_read_as_text():
@@ -103,9 +117,10 @@ def test_a_path_in_a_plain_pickle_is_read_as_text():
 
 
 @pytest.mark.parametrize("call", [(exec, ("open('ran', 'w')",)), (np.savetxt, ("ran", [1]))])
-def test_a_function_beside_the_weights_is_never_called(call):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_function_beside_the_weights_is_never_called(call, is_zip):
     mischief = type("Mischief", (), {"__reduce__": lambda _: call})()
-    torch.save({"net": state(1), "hook": mischief}, "a.pth")
+    torch.save({"net": state(1), "hook": mischief}, "a.pth", _use_new_zipfile_serialization=is_zip)
     with pytest.raises(InputError, match=f"would run .*{call[0].__name__}"):
         read_torch(Path("a.pth"))
     assert not Path("ran").exists()
