@@ -48,7 +48,7 @@ def fill_kernel(
     width, height = tl.load(source + 2).to(tl.int32), tl.load(source + 3).to(tl.int32)
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     column, channel = places // 3, places % 3
-    inside = (column < tl.load(source + 4)) & (row < tl.load(source + 5))
+    inside = column < tl.where(row < tl.load(source + 5), tl.load(source + 4), 0)
 
     x, y = _taps(column, width, tl.load(steps + image * 2)), _taps(row, height, tl.load(steps + image * 2 + 1))
     stored = tl.where(is_bgr != 0, 2 - channel, channel)

@@ -1,6 +1,6 @@
 // The CUDA driver, which Triton's launcher calls. Triton really compiles each kernel for the pretended card.
 #pragma once
-#include "machine.h"
+#include "runtime.h"
 
 // cuda.h declares these functions with their full signatures, which a namespace does not hide from C linkage. So they
 // get other names in C++, and their own only in the library.
@@ -21,6 +21,8 @@ DRIVER(cuCtxSetCurrent) { return 0; }
 DRIVER(cuCtxGetDevice, int* card) { return *card = current_card, 0; }
 DRIVER(cuCtxGetLimit) { return 0; }
 DRIVER(cuCtxSetLimit) { return 0; }
+
+DRIVER(cuStreamIsCapturing, Handle stream, int* status) { return cudaStreamIsCapturing(stream, status); }
 
 DRIVER(cuModuleLoadData, Handle* module) { return *module = new_handle(), 0; }
 DRIVER(cuModuleGetFunction, Handle* kernel) { return *kernel = new_handle(), 0; }
