@@ -34,7 +34,7 @@ class Rpn(Part):
         used = bias.shape[0]
         weight = F.pad(weight, (0, 0, 0, -used % 8))[:, :, None, None]  # tensor cores take channels by the eight
         outputs = by_anchor([F.conv2d(self.conv(level), weight)[:, :used] for level in maps], used)
-        return (outputs + bias.float()).view(len(outputs), -1, 5)
+        return torch.flatten((outputs + bias.float()).unflatten(2, (-1, 5)), 1, 2)
 
     def at(self, pyramid: Pyramid, place: Place) -> Tensor:
         """The same for a few anchors [B, N], from the 3x3 patches under them.
