@@ -119,7 +119,7 @@ def _warn_if_trained_on(val: Dataset, split: Split, who: str, findings: Findings
 
 def _warn_if_changed(val: Dataset, split: Split, findings: Findings) -> None:
     """A validation file is the user's to edit, and is scored as it is now."""
-    same = int(split.same_pixels(val.images)[1].sum())
+    same = int(split.recognised(val.images)[1].sum())
     if not same == len(val.images) == len(split.val):
         then = f"{same:,} of the {len(split.val):,} that the run validated on"
         message = f"it now has {counted(len(val.images), 'image')}, with {then}, so the scores do not compare."

@@ -122,7 +122,8 @@ def test_eval_says_that_a_runs_validation_file_has_changed(rcnn):
     write_set("data/train.json", numbered(8))
     write_set("data/val.json", numbered(24, 20))
     rcnn(*BRIEF, "--data", "data", "-o", "run")
-    assert "do not compare" not in rcnn("eval", "run").err
+    assert "do not compare" not in rcnn("eval", "run", "-o", "out").err
+    assert "do not compare" not in rcnn("eval", "run", "--detections", "out/detections.json").err
     write_set("data/val.json", numbered(27, 22))
     assert "now has 5 images, with 2 of the 4 that the run validated on" in rcnn("eval", "run").err
 
