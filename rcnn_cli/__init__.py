@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from rcnn_cli.messages import InputError
 
 if TYPE_CHECKING:
-    from rcnn_cli.engine.prediction import Predictor
+    from rcnn_cli.inference.predictor import Predictor
 
 __all__ = ["InputError", "load"]
 
@@ -32,11 +32,11 @@ def load(
     overrides: Mapping[str, object] | None = None,
 ) -> "Predictor":
     """A detector from a run's folder or any weights. The other arguments are the command line's options."""
-    from rcnn_cli.config.building import Request
     from rcnn_cli.config.keys import checked
-    from rcnn_cli.config.reading import read_layers
-    from rcnn_cli.engine.prediction import Predictor
-    from rcnn_cli.engine.runtime import Hardware
+    from rcnn_cli.config.merge import Request
+    from rcnn_cli.config.parse import read_layers
+    from rcnn_cli.inference.predictor import Predictor
+    from rcnn_cli.runtime.device import Hardware
 
     typed = {name: checked(name, value, "In `overrides`") for name, value in (overrides or {}).items()}
     request = Request(tuple(read_layers(os.fspath(cfg))) if cfg else (), typed)

@@ -21,18 +21,18 @@ from torchvision.ops import FrozenBatchNorm2d
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from rcnn_cli.commands.output import print_table
-from rcnn_cli.config.building import Request
-from rcnn_cli.data.batches import pack
-from rcnn_cli.data.examples import Example
-from rcnn_cli.data.masks import MASK_SIDE
-from rcnn_cli.data.resize import fit, padded
-from rcnn_cli.engine.devices import choose_device
-from rcnn_cli.engine.inference import Inference
-from rcnn_cli.engine.runtime import DTYPES, Hardware, start_runtime, usual_precision
-from rcnn_cli.engine.step import Step
-from rcnn_cli.engine.team import Team
-from rcnn_cli.engine.trained import loaded_model
-from rcnn_cli.weights.reading import read_weights
+from rcnn_cli.config.merge import Request
+from rcnn_cli.data.loading.collate import pack
+from rcnn_cli.data.loading.examples import Example
+from rcnn_cli.data.loading.transforms import fit, padded
+from rcnn_cli.data.segmentation import MASK_SIDE
+from rcnn_cli.inference.runner import Inference
+from rcnn_cli.runtime.device import DTYPES, Hardware, start_runtime, usual_precision
+from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.find_device import choose_device
+from rcnn_cli.training.step import Step
+from rcnn_cli.weights.load_detector import loaded_model
+from rcnn_cli.weights.read import read_weights
 
 OBJECTS, CLASSES, RATE = 7, 81, 1e-7  # COCO's mean and its classes; a rate that leaves the weights as they are
 

@@ -18,11 +18,11 @@ from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 from rcnn_cli.commands.output import print_table
-from rcnn_cli.config.building import build
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.order import TrainingOrder
-from rcnn_cli.data.splits import read_data
+from rcnn_cli.config.merge import build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.loading.sampler import TrainingOrder
+from rcnn_cli.data.splits.assign import read_data
 
 WARM_UP = 1 / 3  # of the steps, which are left out of the steady rate
 

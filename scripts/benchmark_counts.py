@@ -27,16 +27,16 @@ from torch.utils._pytree import tree_leaves
 from rcnn_cli import load
 from rcnn_cli.commands.main import main as rcnn
 from rcnn_cli.commands.output import print_table
-from rcnn_cli.config.building import build
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.data.batches import pack
-from rcnn_cli.data.resize import fit
-from rcnn_cli.engine.runtime import Hardware, Runtime, start_runtime
-from rcnn_cli.engine.step import Step
-from rcnn_cli.engine.team import Team
-from rcnn_cli.model.building import build_detector
+from rcnn_cli.config.merge import build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.data.loading.collate import pack
+from rcnn_cli.data.loading.transforms import fit
+from rcnn_cli.model.build import build_detector
 from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.ops.nms import nms
+from rcnn_cli.runtime.device import Hardware, Runtime, start_runtime
+from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.training.step import Step
 from tests import stand_in
 
 _SIZED_BY_DATA = re.compile("_local_scalar_dense|nonzero|nms|unique|equal")

@@ -67,10 +67,10 @@ def read(path, ours):
     """The seconds that it takes, and the memory that is held afterwards."""
     from pycocotools.coco import COCO
 
-    from rcnn_cli.config.building import build
-    from rcnn_cli.data.box_checks import check_boxes, for_training
-    from rcnn_cli.data.coco import read_coco
-    from rcnn_cli.data.findings import Findings
+    from rcnn_cli.config.merge import build
+    from rcnn_cli.data.checks.boxes import check_boxes, for_training
+    from rcnn_cli.data.checks.findings import Findings
+    from rcnn_cli.data.formats.coco import read_coco
 
     before, start, findings = resident_megabytes(), time.perf_counter(), Findings()
     with contextlib.redirect_stdout(io.StringIO()):

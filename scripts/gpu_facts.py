@@ -6,9 +6,9 @@ import sys
 
 import torch
 
-from rcnn_cli.engine.devices import nvidia_card
-from rcnn_cli.engine.levers import gpu_levers
-from rcnn_cli.engine.runtime import DTYPES, usual_precision
+from rcnn_cli.runtime.device import DTYPES, usual_precision
+from rcnn_cli.runtime.fast_paths import gpu_levers
+from rcnn_cli.runtime.find_device import nvidia_card
 
 if not torch.cuda.is_available():
     sys.exit(f"{sys.executable} has no PyTorch that sees a CUDA device.")

@@ -4,7 +4,7 @@ from itertools import groupby
 from pathlib import Path
 
 from rcnn_cli.config.keys import KEYS
-from rcnn_cli.config.reading import shipped_summaries
+from rcnn_cli.config.parse import shipped_summaries
 
 PAGE = Path(__file__).parents[1] / "docs" / "configs.md"
 MARK = "<!-- What follows is written by scripts/key_reference.py. -->\n"

@@ -11,7 +11,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from rcnn_cli.commands.main import main
-from rcnn_cli.data.shapes import write_shapes
+from rcnn_cli.data.sources.synthetic import write_shapes
 from tests import stand_in
 
 pytest.register_assert_rewrite("tests.support", "tests.torchvision_models")

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from rcnn_cli.config.building import build
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.sources import data_settings
-from rcnn_cli.data.splits import read_data
+from rcnn_cli.config.merge import build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.sources.locate import data_settings
+from rcnn_cli.data.splits.assign import read_data
 
 TRAIN = ["train", "--cfg", "demo", "--device", "cpu", "SOLVER.MAX_ITER=4", "TEST.EVAL_COUNT=0"]
 BRIEF = [*TRAIN, "SOLVER.MAX_ITER=1", "TEST.SCORE_THRESH=0", "DATA_LOADER.NUM_THREADS=0"]

@@ -13,14 +13,15 @@ import torch
 import yaml
 from PIL import Image
 
-from rcnn_cli.config.building import build
 from rcnn_cli.config.keys import nest
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.data.batches import Feeder, pack
-from rcnn_cli.data.examples import Example
-from rcnn_cli.data.masks import MASK_SIDE
-from rcnn_cli.data.resize import fit, padded
-from rcnn_cli.ops import stage_fused
+from rcnn_cli.config.merge import build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.data.loading.collate import pack
+from rcnn_cli.data.loading.examples import Example
+from rcnn_cli.data.loading.to_device import Feeder
+from rcnn_cli.data.loading.transforms import fit, padded
+from rcnn_cli.data.segmentation import MASK_SIDE
+from rcnn_cli.ops.fast import stage_fused
 from rcnn_cli.ops.kernels import Kernels
 
 ROOT = Path(__file__).parents[1]

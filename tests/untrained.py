@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from rcnn_cli.model.building import build_detector
-from rcnn_cli.weights.checkpoints import describe, on_host, write_tensors
-from rcnn_cli.weights.record import Classes
+from rcnn_cli.model.build import build_detector
+from rcnn_cli.weights.checkpoint import describe, on_host, write_tensors
+from rcnn_cli.weights.types import Classes
 from tests.support import FAMILY, demo_config
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from rcnn_cli.commands import options as o
-from rcnn_cli.commands.output import print_json, print_table, results_folder, say
+from rcnn_cli.commands.output import print_json, print_table, say
+from rcnn_cli.files.outputs import results_folder
 from rcnn_cli.messages import InputError
 
 
@@ -26,13 +27,13 @@ def check(
     Example:
       rcnn check --data my_data
     """
-    from rcnn_cli.config.rules import warn_of_unread_anchors
-    from rcnn_cli.data.findings import Finding, Findings
-    from rcnn_cli.data.fitting import fitted_to, warn_of_misfit
-    from rcnn_cli.data.sources import data_settings
-    from rcnn_cli.data.splits import read_data
-    from rcnn_cli.explain.data_summary import contact_sheet, describe_data
-    from rcnn_cli.explain.drawing import save_picture
+    from rcnn_cli.config.validate import warn_of_unread_anchors
+    from rcnn_cli.data.checks.findings import Finding, Findings
+    from rcnn_cli.data.fit_config import fitted_to, warn_of_misfit
+    from rcnn_cli.data.sources.locate import data_settings
+    from rcnn_cli.data.splits.assign import read_data
+    from rcnn_cli.debug.dataset_summary import contact_sheet, describe_data
+    from rcnn_cli.report.drawing import save_picture
 
     asked = o.request_of(cfg, overrides)
     config = asked.build()

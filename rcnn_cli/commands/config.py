@@ -22,9 +22,9 @@ def config(
     Example:
       rcnn config --cfg finetune_small SOLVER.EPOCHS 20 > mine.yaml
     """
-    from rcnn_cli.config.building import to_yaml
     from rcnn_cli.config.keys import flatten
-    from rcnn_cli.config.reading import shipped_summaries
+    from rcnn_cli.config.merge import to_yaml
+    from rcnn_cli.config.parse import shipped_summaries
 
     if as_json:
         print_json(shipped_summaries() if list_shipped else flatten(o.request_of(cfg, overrides).build()))

@@ -5,7 +5,8 @@ from typing import Annotated
 from typer import Option
 
 from rcnn_cli.commands import options as o
-from rcnn_cli.commands.output import print_json, print_table, results_folder, say
+from rcnn_cli.commands.output import print_json, print_table, say
+from rcnn_cli.files.outputs import results_folder
 from rcnn_cli.messages import InputError
 
 
@@ -39,12 +40,12 @@ def dump_blobs(
     """
     import numpy as np
 
-    from rcnn_cli.data.sources import data_settings
-    from rcnn_cli.engine.run_split import split_of_run
-    from rcnn_cli.explain.drawing import save_picture
-    from rcnn_cli.explain.minibatch import Minibatch
-    from rcnn_cli.explain.picking import pick
-    from rcnn_cli.files.writing import whole
+    from rcnn_cli.data.sources.locate import data_settings
+    from rcnn_cli.data.splits.of_run import split_of_run
+    from rcnn_cli.debug.minibatch import Minibatch
+    from rcnn_cli.debug.minibatch_choice import pick
+    from rcnn_cli.files.atomic import whole
+    from rcnn_cli.report.drawing import save_picture
 
     if image and iteration is not None:
         raise InputError("Give --image or --iteration, not both.")
@@ -55,7 +56,7 @@ def dump_blobs(
     with results_folder(output, request.build().OUTPUT_DIR, "blobs", ["blobs.npz", "image_[0-9]*.png"]) as folder:
         config, model = request.build(), None
         if weights:
-            from rcnn_cli.engine.trained import loaded_model, model_weights
+            from rcnn_cli.weights.load_detector import loaded_model, model_weights
 
             model = loaded_model(model_weights(weights, request), request)
             config = model.config

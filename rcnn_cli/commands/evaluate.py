@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rcnn_cli.commands import options as o
-from rcnn_cli.commands.output import print_json, print_scores, results_folder, say
+from rcnn_cli.commands.output import print_json, print_scores, say
+from rcnn_cli.files.outputs import results_folder
 from rcnn_cli.messages import InputError, RunError
 
 
@@ -43,9 +44,9 @@ def evaluate(
       rcnn eval runs/mine --data my_data/test.json TEST.SCALE 1000
       rcnn eval --detections results.json --data my_data/val.json
     """
-    from rcnn_cli.data.sources import data_settings
-    from rcnn_cli.engine.run_split import run_of
-    from rcnn_cli.engine.scoring_options import ScoringOptions
+    from rcnn_cli.data.sources.locate import data_settings
+    from rcnn_cli.data.splits.of_run import run_of
+    from rcnn_cli.evaluation.options import ScoringOptions
 
     models, overrides = o.split_overrides(words)
     if len(models) > 1:
@@ -62,14 +63,14 @@ def evaluate(
     options = ScoringOptions(val or data or [], model or cfg, official, threshold)
     unmet = list[str]()
     if detections:
-        from rcnn_cli.engine.scoring_file import score_file
-        from rcnn_cli.explain.report import METRICS, REPORT
+        from rcnn_cli.evaluation.score_file import score_file
+        from rcnn_cli.report.html import METRICS, REPORT
 
         with results_folder(output, output_dir, "eval", [METRICS, REPORT]) as folder:
             figures = score_file(detections, request, options, folder)
     else:
-        from rcnn_cli.engine.runtime import Hardware
-        from rcnn_cli.engine.scoring_model import WRITTEN, score_model
+        from rcnn_cli.evaluation.score_model import WRITTEN, score_model
+        from rcnn_cli.runtime.device import Hardware
 
         hardware = Hardware(device, precision.value, plain)
         with results_folder(output, output_dir, "eval", WRITTEN) as folder:

@@ -8,9 +8,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rcnn_cli.commands import options as o
-from rcnn_cli.commands.output import print_json, results_folder, say
+from rcnn_cli.commands.output import print_json, say
+from rcnn_cli.files.outputs import claimed, results_folder
 from rcnn_cli.files.paths import expand_home
-from rcnn_cli.files.writing import claimed
 from rcnn_cli.messages import InputError, first_few
 
 
@@ -41,7 +41,7 @@ def export(
     Example:
       rcnn export runs/mine --format onnx -o mine.onnx
     """
-    from rcnn_cli.engine.trained import classes_found_by, loaded_model, model_weights, threshold_of
+    from rcnn_cli.weights.load_detector import classes_found_by, loaded_model, model_weights, threshold_of
 
     models, overrides = o.split_overrides(words)
     if len(models) > 1:
@@ -59,9 +59,9 @@ def export(
                 f"{path} is no name for an export, which could overwrite weights. Try {path.with_name(name)}."
             )
         if kind is Format.ONNX:
-            from rcnn_cli.engine.onnx_export import export_onnx as write
+            from rcnn_cli.export.onnx import export_onnx as write
         else:
-            from rcnn_cli.weights.to_torchvision import export_torchvision as write
+            from rcnn_cli.export.torchvision import export_torchvision as write
         with claimed(folder, [glob.escape(path.name)]):
             model = loaded_model(weights, request)
             summary = write(model, classes_found_by(model, weights), threshold_of(weights), path)

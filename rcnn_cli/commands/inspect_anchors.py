@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from rcnn_cli.commands import options as o
-from rcnn_cli.commands.output import print_json, print_table, results_folder, say
+from rcnn_cli.commands.output import print_json, print_table, say
+from rcnn_cli.files.outputs import results_folder
 from rcnn_cli.messages import InputError, counted, first_few
 
 if TYPE_CHECKING:
@@ -38,9 +39,9 @@ def inspect_anchors(
       rcnn inspect-anchors --data my_data --suggest
       rcnn inspect-anchors --cfg runs/mine
     """
-    from rcnn_cli.config.rules import warn_of_unread_anchors
-    from rcnn_cli.data.sources import data_settings, has_training_data
-    from rcnn_cli.explain.anchor_summary import describe_anchors
+    from rcnn_cli.config.validate import warn_of_unread_anchors
+    from rcnn_cli.data.sources.locate import data_settings, has_training_data
+    from rcnn_cli.debug.anchor_summary import describe_anchors
 
     config = o.request_of(cfg, overrides, data_settings(data, None, images, exif)).build()
     warn_of_unread_anchors(config)
@@ -52,14 +53,14 @@ def inspect_anchors(
 
 
 def _coverage(config: "Config", with_suggestion: bool, folder: Path) -> dict[str, Any]:
-    from rcnn_cli.data.box_checks import for_training
-    from rcnn_cli.data.findings import Findings
-    from rcnn_cli.data.reading import read_training_files
-    from rcnn_cli.explain.anchor_plot import plot_shapes
-    from rcnn_cli.explain.anchor_summary import describe_coverage, each_box
-    from rcnn_cli.explain.coverage import cover, resized_boxes
-    from rcnn_cli.explain.suggest import suggest
-    from rcnn_cli.files.writing import write_json
+    from rcnn_cli.data.checks.boxes import for_training
+    from rcnn_cli.data.checks.findings import Findings
+    from rcnn_cli.data.read import read_training_files
+    from rcnn_cli.debug.anchor_coverage import cover, resized_boxes
+    from rcnn_cli.debug.anchor_plot import plot_shapes
+    from rcnn_cli.debug.anchor_search import suggest
+    from rcnn_cli.debug.anchor_summary import describe_coverage, each_box
+    from rcnn_cli.files.atomic import write_json
 
     findings = Findings()
     dataset = for_training(read_training_files(config, findings, pictures="if present"), config, findings)

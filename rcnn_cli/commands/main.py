@@ -11,8 +11,8 @@ import typer
 
 from rcnn_cli.commands import check, config, dump_blobs, evaluate, export, inspect_anchors, predict, train
 from rcnn_cli.commands.usage import Command, Program
-from rcnn_cli.engine.signals import interrupt_on_signals
 from rcnn_cli.messages import InputError, RunError, log, log_to_terminal
+from rcnn_cli.training.signals import interrupt_on_signals
 
 app = typer.Typer(
     help="Train, evaluate and debug Faster R-CNN and its relatives on COCO-format data.",
@@ -93,7 +93,7 @@ def main() -> None:
 
 def _explained(error: Exception) -> str:
     """What to say of an error that nothing foresaw. Most are from a size that is too large for the machine."""
-    from rcnn_cli.engine.memory import out_of_memory_or_raise
+    from rcnn_cli.runtime.out_of_memory import out_of_memory_or_raise
 
     with suppress(Exception):
         if isinstance(error, RuntimeError | MemoryError):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from rcnn_cli.config.building import Request
     from rcnn_cli.config.keys import Settings
+    from rcnn_cli.config.merge import Request
 
 _KEY = re.compile(r"[A-Z]+(\.[A-Z]+)*[._][A-Z_]{5,}|[A-Z]+_[A-Z_]+")
 
@@ -69,8 +69,8 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 
 
 def request_of(cfg: str | None, overrides: Sequence[str] | None, options: "Settings | None" = None) -> "Request":
-    from rcnn_cli.config.building import Request
-    from rcnn_cli.config.reading import read_layers, read_overrides
+    from rcnn_cli.config.merge import Request
+    from rcnn_cli.config.parse import read_layers, read_overrides
 
     return Request(
         tuple(read_layers(cfg)) if cfg is not None else (), (options or {}) | read_overrides(overrides or ())

@@ -1,47 +1,12 @@
 """Where a command's results go: a folder, and standard output."""
 
 import json
-import tempfile
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import count
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rcnn_cli.files.paths import expand_home
-from rcnn_cli.files.writing import claimed
-from rcnn_cli.messages import InputError, percent, printable
+from rcnn_cli.messages import percent, printable
 
 _MOST_CLASSES = 20  # in a table of scores
-
-
-@contextmanager
-def results_folder(given: Path | None, output_dir: str, command: str, names: Sequence[str] = ()) -> Iterator[Path]:
-    """A writable folder, with these `names` claimed. One that was made here and gets nothing is taken away again."""
-    name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folder = expand_home(given) if given else _unused(expand_home(output_dir), name)
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}. Give another with -o.") from error
-    try:
-        with claimed(folder, names):
-            yield folder
-    finally:
-        with suppress(OSError):
-            if made and [path.name for path in folder.iterdir()] == [".lock"]:
-                (folder / ".lock").unlink()
-            for path in made:
-                path.rmdir()
-
-
-def _unused(parent: Path, name: str) -> Path:
-    return next(
-        path for number in count(1) if not (path := parent / (name if number == 1 else f"{name}-{number}")).exists()
-    )
 
 
 def print_json(content: object) -> None:
@@ -66,7 +31,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left:
 
 
 def print_scores(figures: dict[str, Any]) -> None:
-    from rcnn_cli.metrics.scoring import brief
+    from rcnn_cli.metrics.summary import brief
 
     for task, overall in brief(figures).items():
         these = figures[task]

@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rcnn_cli.commands import options as o
-from rcnn_cli.commands.output import print_json, print_table, results_folder, say
-from rcnn_cli.files.writing import claimed
+from rcnn_cli.commands.output import print_json, print_table, say
+from rcnn_cli.files.outputs import claimed, results_folder
 from rcnn_cli.messages import InputError, counted
 
 
@@ -38,11 +38,11 @@ def predict(
     Example:
       rcnn predict runs/mine photos/ one_more.jpg --threshold 0.3 -o found
     """
-    from rcnn_cli.data.results import DETECTIONS
-    from rcnn_cli.engine.prediction import Predictor
-    from rcnn_cli.engine.prediction_files import picture_names, predict_files
-    from rcnn_cli.engine.prediction_inputs import find_pages
-    from rcnn_cli.engine.runtime import Hardware
+    from rcnn_cli.data.formats.coco_results import DETECTIONS
+    from rcnn_cli.inference.inputs import find_pages
+    from rcnn_cli.inference.outputs import picture_names, predict_files
+    from rcnn_cli.inference.predictor import Predictor
+    from rcnn_cli.runtime.device import Hardware
 
     sources, overrides = o.split_overrides(words)
     if len(sources) < 2:

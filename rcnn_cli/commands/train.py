@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from rcnn_cli.commands import options as o
-from rcnn_cli.commands.output import print_json, print_scores, results_folder, say
+from rcnn_cli.commands.output import print_json, print_scores, say
+from rcnn_cli.files.outputs import results_folder
 from rcnn_cli.messages import RunError, counted, log
 
 
@@ -40,25 +41,24 @@ def train(
       rcnn train --cfg finetune_small --data my_data SOLVER.EPOCHS 20
       rcnn train --data my_polygons MODEL.MASK_ON True
     """
-    from rcnn_cli.data.sources import data_settings
+    from rcnn_cli.data.sources.locate import data_settings
 
     request = o.request_of(cfg, overrides, data_settings(data, val, images, exif))
     output_dir = request.build().OUTPUT_DIR
 
-    from rcnn_cli.engine import jobs
-    from rcnn_cli.engine import processes as launch
-    from rcnn_cli.engine.advice import Divergence
-    from rcnn_cli.engine.run_folder import RunFolder
-    from rcnn_cli.engine.runtime import Hardware
+    from rcnn_cli.runtime.device import Hardware
+    from rcnn_cli.training import launch, setup
+    from rcnn_cli.training.diagnostics import Divergence
+    from rcnn_cli.training.run_folder import RunFolder
 
     hardware = Hardware(device, precision.value, plain)
     started = []
     with ExitStack() as stack:
 
-        def prepare() -> jobs.Job | dict[str, Any]:
+        def prepare() -> setup.Job | dict[str, Any]:
             folder = RunFolder(stack.enter_context(results_folder(output, output_dir, "train")))
             stack.enter_context(folder.locked())
-            job = jobs.prepare(request, folder)
+            job = setup.prepare(request, folder)
             started.append(folder.path)
             return job
 

@@ -30,7 +30,7 @@ class Conventions(Struct, frozen=True, kw_only=True):
     # `offset` is what to take from x2 and y2 for the few operations that do not commute with that shift.
     offset: int
     needs_area: bool  # an object whose `area` field is not positive is left out of training
-    resize: Resize  # see data/resize.py
+    resize: Resize  # see data/loading/transforms.py
 
     anchor_rounding: AnchorRounding
     anchors_by_size: bool  # within a cell the ratio varies fastest; otherwise the size does

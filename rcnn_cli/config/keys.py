@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import inspect
 
+from rcnn_cli.config.detectron_compat import RENAMED
 from rcnn_cli.config.fields import Section
 from rcnn_cli.config.schema import Config
-from rcnn_cli.config.unread import RENAMED
 from rcnn_cli.messages import InputError
 
 Settings = dict[str, Any]  # dotted key -> value

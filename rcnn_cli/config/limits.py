@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from rcnn_cli.config.architectures import has_box_head
 from rcnn_cli.config.keys import Settings, flatten
-from rcnn_cli.config.parts import has_box_head
 from rcnn_cli.config.schema import Config
 
 # How many of each an object needs. Detections leave room for false ones, and for fuller images than training saw.

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from rcnn_cli.config import unread
+from rcnn_cli.config import detectron_compat
 from rcnn_cli.config.conventions import CONVENTIONS, Conventions
 from rcnn_cli.config.fields import (
     Count,
@@ -19,7 +19,7 @@ from rcnn_cli.config.fields import (
     Section,
     about,
 )
-from rcnn_cli.config.network import FastRcnn, Fpn, GroupNorm, MaskHead, Model, ResNets, RetinaNet, Rpn
+from rcnn_cli.config.model_schema import FastRcnn, Fpn, GroupNorm, MaskHead, Model, ResNets, RetinaNet, Rpn
 
 Exif = Literal["auto", "displayed", "stored", "stretched"]
 
@@ -115,9 +115,9 @@ class Test(Section, frozen=True):
     PROPOSAL_FILES: Annotated[tuple[str, ...], about("Fast R-CNN's proposals, a file for each of `DATASETS`.")] = ()
     PROPOSAL_LIMIT: Annotated[int, about("Stored proposals used an image; 0 for all.")] = 2000
 
-    BBOX_AUG: unread.BoxAugmentation = unread.BoxAugmentation()
-    KPS_AUG: unread.KeypointAugmentation = unread.KeypointAugmentation()
-    MASK_AUG: unread.MaskAugmentation = unread.MaskAugmentation()
+    BBOX_AUG: detectron_compat.BoxAugmentation = detectron_compat.BoxAugmentation()
+    KPS_AUG: detectron_compat.KeypointAugmentation = detectron_compat.KeypointAugmentation()
+    MASK_AUG: detectron_compat.MaskAugmentation = detectron_compat.MaskAugmentation()
     CLASS_SPECIFIC_AR: bool = False
     COMPETITION_MODE: bool = True
     FORCE_JSON_DATASET_EVAL: bool = False
@@ -208,9 +208,9 @@ class Config(Section, frozen=True):
     SOLVER: Solver = Solver()
     DATA_LOADER: DataLoader = DataLoader()
 
-    CLUSTER: unread.Cluster = unread.Cluster()
-    KRCNN: unread.KeypointHead = unread.KeypointHead()
-    RFCN: unread.Rfcn = unread.Rfcn()
+    CLUSTER: detectron_compat.Cluster = detectron_compat.Cluster()
+    KRCNN: detectron_compat.KeypointHead = detectron_compat.KeypointHead()
+    RFCN: detectron_compat.Rfcn = detectron_compat.Rfcn()
     DOWNLOAD_CACHE: str = "/tmp/detectron-download-cache"
     EPS: float = 1e-14
     EXPECTED_RESULTS_EMAIL: str = ""

@@ -5,8 +5,8 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
-from rcnn_cli.files.paths import expand_home
-from rcnn_cli.files.writing import cache_folder, whole
+from rcnn_cli.files.atomic import whole
+from rcnn_cli.files.paths import cache_folder, expand_home
 from rcnn_cli.messages import InputError, log
 from rcnn_cli.progress import Progress
 

@@ -1,7 +1,9 @@
-"""Paths as users type them."""
+"""Paths as users type them, and the cache's folder."""
 
 import os
 from pathlib import Path
+
+from platformdirs import user_cache_path
 
 
 def expand_home(given: str | os.PathLike[str]) -> Path:
@@ -10,3 +12,8 @@ def expand_home(given: str | os.PathLike[str]) -> Path:
     if path.parts and path.parts[0] != "~" and os.path.lexists(path.parts[0]):
         return path
     return Path(os.path.expanduser(path))  # noqa: PTH111 (`Path.expanduser` raises if there is no such user)
+
+
+def cache_folder() -> Path:
+    """Where downloads and remembered checks live. Everything in it can be made again."""
+    return Path(os.environ.get("RCNN_CACHE") or user_cache_path("rcnn"))

@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 import hotcoco
 import numpy as np
 
-from rcnn_cli.data.coco import sort_key
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.masks import as_rle, parse_mask
-from rcnn_cli.data.results import Results
+from rcnn_cli.data.formats.coco import sort_key
+from rcnn_cli.data.formats.coco_results import Results
+from rcnn_cli.data.segmentation import as_rle, parse_mask
 
 Task = Literal["bbox", "segm"]
 Figures = dict[str, Any]

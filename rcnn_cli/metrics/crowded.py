@@ -12,8 +12,8 @@ import numpy as np
 from hotcoco import mask as rle_ops
 
 from rcnn_cli.data.dataset import TEXT, Array, Dataset
-from rcnn_cli.data.relatives import linked
-from rcnn_cli.data.results import Results
+from rcnn_cli.data.formats.coco_results import Results
+from rcnn_cli.data.splits.near_duplicates import linked
 from rcnn_cli.metrics.coco import Task, image_ids, true_masks
 
 MOST_PAIRS = 4_000_000  # of a detection and an object, held at once

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from rcnn_cli.data.dataset import TEXT, Array, Dataset, Objects, Ragged
-from rcnn_cli.data.results import Results
+from rcnn_cli.data.formats.coco_results import Results
 
 _DETECTIONS = 300  # an image, of all classes together
 _FAR = 1e6  # pixels

@@ -1,1 +1,1 @@
-"""Faster R-CNN, batched and with fixed shapes. Start at rcnn.py."""
+"""The detector, arranged as the paper is. Start at faster_rcnn.py. Nothing here reads or writes a file."""

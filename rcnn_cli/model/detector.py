@@ -7,15 +7,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from rcnn_cli.config.parts import body_of
+from rcnn_cli.config.architectures import body_of
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.batches import Batch
-from rcnn_cli.model.detections import Detections
-from rcnn_cli.model.fpn import Fpn, LastStage
+from rcnn_cli.model.backbone.fpn import Fpn, LastStage
+from rcnn_cli.model.backbone.resnet import ResNet, stage_channels
 from rcnn_cli.model.layers import Conv, Part
-from rcnn_cli.model.resnet import ResNet, stage_channels
 from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.ops.pyramid import Pyramid
+from rcnn_cli.structures import Batch, Detections
 
 
 class Detector(Part, ABC):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rcnn_cli.config.network import GroupNorm
+from rcnn_cli.config.model_schema import GroupNorm
 from rcnn_cli.messages import InputError
 from rcnn_cli.ops.conv import Geometry, Layer, finish, fold
 from rcnn_cli.ops.kernels import Kernels

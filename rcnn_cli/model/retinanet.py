@@ -2,21 +2,44 @@
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.batches import Batch
-from rcnn_cli.model.detections import Detections, best_detections
+from rcnn_cli.model.anchors import AnchorGrid, Anchors
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.layers import Conv, by_anchor, conv_stack, normal
-from rcnn_cli.model.rpn import best_of_each_level
-from rcnn_cli.model.targets import retina_targets
+from rcnn_cli.model.losses import box_loss, group_mean
+from rcnn_cli.model.roi_heads.postprocess import best_detections
+from rcnn_cli.model.rpn.proposals import best_of_each_level
+from rcnn_cli.model.rpn.targets import label_anchors, resized_gt_boxes
 from rcnn_cli.ops import boxes as box_ops
-from rcnn_cli.ops.anchors import AnchorGrid
-from rcnn_cli.ops.losses import box_loss, group_mean
+from rcnn_cli.ops.kernels import Match
 from rcnn_cli.ops.nms import suppression_limit
+from rcnn_cli.structures import Batch, Detections
+
+
+class RetinaTargets(NamedTuple):
+    labels: Tensor  # [B, A], 0 for background
+    counted: Tensor  # [B, A], not ignored
+    deltas: Tensor  # [B, A, 4]
+    positives: Tensor  # [B], what the losses are divided by
+
+
+def retina_targets(anchors: Anchors, batch: Batch, config: Config, match: Match) -> RetinaTargets:
+    """RetinaNet section 4.1: no sampling, since the focal loss discounts the easy negatives."""
+    gt_boxes = resized_gt_boxes(batch, config)
+    positive, negative, learnt, matches = label_anchors(
+        anchors.boxes, gt_boxes, batch.gt_valid, batch.sizes, config, match
+    )
+    return RetinaTargets(
+        labels=torch.where(learnt, batch.gt_labels.gather(1, matches.gt_index), 0),
+        counted=positive | negative,
+        deltas=box_ops.encode(anchors.boxes, box_ops.take(gt_boxes, matches.gt_index)),
+        positives=positive.sum(1) + config.conventions.retina.extra_count,
+    )
 
 
 class RetinaNet(Detector):

@@ -1,1 +1,1 @@
-"""The detector's operations on tensors. Each Triton kernel sits beside a PyTorch twin, which specifies it."""
+"""Operations on tensors, in plain PyTorch. Each is the reference for its faster form in fast/."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from rcnn_cli.ops import conv, losses, matching, nms, roi_align, rows, sampling
+from rcnn_cli.ops import conv, focal_loss, matching, nms, roi_align, rows, sampling
 from rcnn_cli.ops.pyramid import Pyramid
 
 Convolve = Callable[[Tensor, Tensor, Tensor | None, conv.Geometry, Tensor | None, bool], Tensor]
@@ -26,7 +26,7 @@ class Kernels(NamedTuple):
     stage: Stage | None = None  # its twin is the blocks themselves
     lateral: Lateral = conv.lateral
     max_pool: Callable[[Tensor], Tensor] = conv.max_pool
-    focal_loss: FocalLoss = losses.focal_loss
+    focal_loss: FocalLoss = focal_loss.focal_loss
     conv: Convolve = conv.conv
     linear: Linear = F.linear
     match: Match = matching.match

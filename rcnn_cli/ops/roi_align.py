@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rcnn_cli.config.conventions import Conventions
-from rcnn_cli.config.network import Fpn
+from rcnn_cli.config.model_schema import Fpn
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.pyramid import Pyramid
 

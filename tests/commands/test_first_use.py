@@ -15,11 +15,11 @@ from PIL import Image
 
 from rcnn_cli import InputError, load, progress
 from rcnn_cli.commands.main import COMMANDS
-from rcnn_cli.config.reading import shipped_configs
-from rcnn_cli.engine.recorder import Recorder
-from rcnn_cli.engine.signals import StopRequest
+from rcnn_cli.config.parse import shipped_configs
 from rcnn_cli.messages import log_to_terminal
 from rcnn_cli.progress import Progress
+from rcnn_cli.training.logger import Recorder
+from rcnn_cli.training.signals import StopRequest
 from tests.support import log_of, small_coco, start, write_coco
 
 

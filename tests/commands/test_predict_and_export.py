@@ -10,17 +10,17 @@ from PIL import Image
 from pycocotools.mask import decode
 
 from rcnn_cli import InputError, load
-from rcnn_cli.config.building import Request
-from rcnn_cli.data.examples import Slot, example_of
-from rcnn_cli.data.pictures import as_picture
-from rcnn_cli.engine import onnx_export
-from rcnn_cli.engine.inference import Found
-from rcnn_cli.engine.runtime import Runtime
-from rcnn_cli.engine.trained import loaded_model
+from rcnn_cli.config.merge import Request
+from rcnn_cli.data.images.decode import as_picture
+from rcnn_cli.data.loading.examples import Slot, example_of
+from rcnn_cli.export import onnx as onnx_export
+from rcnn_cli.inference.runner import Found
 from rcnn_cli.messages import RunError
-from rcnn_cli.weights.checkpoints import describe, on_host, write_tensors
-from rcnn_cli.weights.reading import read_weights
-from rcnn_cli.weights.record import Classes
+from rcnn_cli.runtime.device import Runtime
+from rcnn_cli.weights.checkpoint import describe, on_host, write_tensors
+from rcnn_cli.weights.load_detector import loaded_model
+from rcnn_cli.weights.read import read_weights
+from rcnn_cli.weights.types import Classes
 from tests.support import ROOT, batch_of, demo_config
 from tests.torchvision_models import SIZES, assert_same_detections, photograph, their_detections, their_model
 from tests.untrained import untrained
@@ -181,7 +181,7 @@ def test_onnx_agrees_on_other_sizes_and_on_nothing(kind, conventions, rcnn):
 
 @pytest.mark.parametrize("conventions", ["detectron", "detectron2", "torchvision"])
 def test_the_onnx_graph_feeds_the_network_as_we_do(conventions):
-    runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.engine.onnx_graph")
+    runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.export.onnx_network")
     config = demo_config({"MODEL.CONVENTIONS": conventions, "PIXEL_ORDER": "BGR", "PIXEL_STDS": (1, 1, 1)})
     session = runtime.InferenceSession(graph._feeding(config, 10).SerializeToString())
     for size in ((128, 128), (57, 301), (1001, 750), (900, 40), (3, 2), (100, 77), (127, 131)):

@@ -12,9 +12,9 @@ from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor, to_tensor
 
 from rcnn_cli import InputError, load
-from rcnn_cli.engine.prediction_inputs import find_pages
-from rcnn_cli.explain.drawing import save_picture
+from rcnn_cli.inference.inputs import find_pages
 from rcnn_cli.messages import log_to_terminal
+from rcnn_cli.report.drawing import save_picture
 from tests.support import small_coco, write_coco
 from tests.torchvision_models import photograph
 from tests.untrained import untrained

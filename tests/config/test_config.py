@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from rcnn_cli.config.building import build, fit_schedule, to_yaml
 from rcnn_cli.config.keys import flatten
-from rcnn_cli.config.reading import read_layers, read_overrides, shipped_configs
-from rcnn_cli.config.rules import require_model
+from rcnn_cli.config.merge import build, fit_schedule, to_yaml
+from rcnn_cli.config.parse import read_layers, read_overrides, shipped_configs
+from rcnn_cli.config.validate import require_model
 from rcnn_cli.messages import InputError
 from tests.support import GOLDEN, needs_shared
 

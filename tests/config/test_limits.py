@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rcnn_cli.config.building import Request, build
 from rcnn_cli.config.keys import KEYS, checked, flatten
 from rcnn_cli.config.limits import raised_limits
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.splits import read_data
-from rcnn_cli.engine.resolve import with_data
+from rcnn_cli.config.merge import Request, build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.splits.assign import read_data
 from rcnn_cli.messages import InputError
+from rcnn_cli.weights.resolve_config import with_data
 from tests.support import small_coco, write_coco
 
 
@@ -106,7 +106,7 @@ def test_an_unforeseen_error_is_a_message_unless_its_traceback_is_asked_for(erro
     def fail(_):
         raise error
 
-    monkeypatch.setattr("rcnn_cli.config.building.to_yaml", fail)
+    monkeypatch.setattr("rcnn_cli.config.merge.to_yaml", fail)
     monkeypatch.delenv("RCNN_TRACEBACK", raising=False)
     assert said in rcnn("config", status=1).err
     monkeypatch.setenv("RCNN_TRACEBACK", "1")

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as rle_ops
 
-from rcnn_cli.data.coco import read_coco
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.masks import as_rle, check_masks, parse_mask
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.checks.masks import check_masks
+from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.data.segmentation import as_rle, parse_mask
 from tests.scenes import save
 from tests.support import small_coco
 

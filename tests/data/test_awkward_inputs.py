@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from rcnn_cli.config.building import build
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.pictures import read_picture
-from rcnn_cli.data.sources import data_settings
-from rcnn_cli.data.splits import read_data
+from rcnn_cli.config.merge import build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.images.decode import read_picture
+from rcnn_cli.data.sources.locate import data_settings
+from rcnn_cli.data.splits.assign import read_data
 from tests.support import SHARED, needs_shared
 
 pytestmark = needs_shared

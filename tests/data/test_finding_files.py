@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from rcnn_cli.data.image_folders import find_pictures
-from rcnn_cli.data.layouts import Source, training_file, validation_file
+from rcnn_cli.data.sources.folder_layouts import Source, training_file, validation_file
+from rcnn_cli.data.sources.image_folders import find_pictures
 from rcnn_cli.messages import InputError
 from tests.scenes import load, numbered, read, save, write_set
 

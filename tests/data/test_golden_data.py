@@ -7,14 +7,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from rcnn_cli.config.building import build
-from rcnn_cli.data.box_checks import for_training
-from rcnn_cli.data.coco import read_coco
-from rcnn_cli.data.examples import Slot, example_of, placed
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.order import TrainingOrder
-from rcnn_cli.data.pictures import as_picture
-from rcnn_cli.data.resize import fit, padded
+from rcnn_cli.config.merge import build
+from rcnn_cli.data.checks.boxes import for_training
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.data.images.decode import as_picture
+from rcnn_cli.data.loading.examples import Slot, example_of, placed
+from rcnn_cli.data.loading.sampler import TrainingOrder
+from rcnn_cli.data.loading.transforms import fit, padded
 from tests.support import Golden, batch_of, golden_names, needs_shared
 
 pytestmark = needs_shared

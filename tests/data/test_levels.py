@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from rcnn_cli import load
-from rcnn_cli.data.levels import extent_of, range_for, to_eight_bits
-from rcnn_cli.data.pictures import read_picture
-from rcnn_cli.weights.to_torchvision import _python_for_use
+from rcnn_cli.data.images.bit_depth import extent_of, range_for, to_eight_bits
+from rcnn_cli.data.images.decode import read_picture
+from rcnn_cli.export.torchvision import _python_for_use
 from tests.support import demo_config, small_coco, write_coco
 from tests.torchvision_models import photograph
 from tests.untrained import untrained
@@ -131,7 +131,7 @@ def test_eval_names_a_picture_that_the_models_range_would_blank(rcnn):
 
 
 def test_the_exports_scale_levels_as_predict_does():
-    runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.engine.onnx_graph")
+    runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.export.onnx_network")
     deep, plain = (
         runtime.InferenceSession(graph._feeding(demo_config(layer), 10).SerializeToString())
         for layer in ({"PIXEL_RANGE": (-10, 500)}, {})

@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rcnn_cli.config.building import build, fit_schedule
-from rcnn_cli.data.order import TrainingOrder
-from rcnn_cli.data.resize import fit
+from rcnn_cli.config.merge import build, fit_schedule
+from rcnn_cli.data.loading.sampler import TrainingOrder
+from rcnn_cli.data.loading.transforms import fit
 
 RUNS = {
     "count": st.integers(1, 60),

@@ -12,13 +12,13 @@ import pytest
 from PIL import Image
 from pycocotools import mask as rle_ops
 
-from rcnn_cli.config.building import build
-from rcnn_cli.data import probes
-from rcnn_cli.data.catalogue import CATALOGUE
-from rcnn_cli.data.masks import Rle, small_mask
-from rcnn_cli.data.order import MAX_CANVASES, TrainingOrder
-from rcnn_cli.data.pictures import read_picture
-from rcnn_cli.data.resize import fit
+from rcnn_cli.config.merge import build
+from rcnn_cli.data.checks import image_cache
+from rcnn_cli.data.images.decode import read_picture
+from rcnn_cli.data.loading.sampler import MAX_CANVASES, TrainingOrder
+from rcnn_cli.data.loading.transforms import fit
+from rcnn_cli.data.segmentation import Rle, small_mask
+from rcnn_cli.data.sources.catalog import CATALOGUE
 from tests.scenes import TRAIN
 from tests.support import FAMILY, GOLDEN, SHARED, needs_shared, small_coco, words, write_coco
 
@@ -186,9 +186,9 @@ def test_input_past_a_limit_is_refused_without_being_decoded(rcnn):
 
 
 def test_image_checks_are_remembered_until_the_file_changes(rcnn, monkeypatch):
-    data, seen, probe = write_coco(Path("data"), split(3, "p")), [], probes._probe
+    data, seen, probe = write_coco(Path("data"), split(3, "p")), [], image_cache._probe
     check(rcnn, "--data", data)
-    monkeypatch.setattr(probes, "_probe", lambda path: seen.append(path) or probe(path))
+    monkeypatch.setattr(image_cache, "_probe", lambda path: seen.append(path) or probe(path))
     Path("data/images/p2.png").write_text("spoilt")
     assert "damaged (p2.png" in check(rcnn, "--data", data)[1]
     assert [Path(path.decode()).name for path in seen] == ["p2.png"]

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from rcnn_cli.data.pictures import PictureError, read_picture
+from rcnn_cli.data.images.decode import PictureError, read_picture
 from tests.scenes import numbered, scene, write_set
 from tests.support import small_coco, write_coco
 

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageEnhance, ImageOps
 
-from rcnn_cli.data import relatives
-from rcnn_cli.data.coco import read_coco
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.holdout import hold_out
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.data.splits import near_duplicates
+from rcnn_cli.data.splits.holdout import hold_out
 from tests.scenes import BOX, BRIEF, load, names_of, numbered, read, save, scene, write_set
 from tests.support import SHARED, needs_shared, small_coco
 
@@ -129,12 +129,14 @@ def test_eval_says_that_a_runs_validation_file_has_changed(rcnn):
 
 
 def test_the_search_finds_every_planted_copy_with_linear_work(monkeypatch):
-    rng, compared, likeness = np.random.default_rng(0), [], relatives.Looks.likeness
-    monkeypatch.setattr(relatives.Looks, "likeness", lambda *both: compared.append(len(both[0][0])) or likeness(*both))
+    rng, compared, likeness = np.random.default_rng(0), [], near_duplicates.Looks.likeness
+    monkeypatch.setattr(
+        near_duplicates.Looks, "likeness", lambda *both: compared.append(len(both[0][0])) or likeness(*both)
+    )
     for count in (200, 1600):
         originals = rng.integers(20, 230, (count, 8, 8, 3))
         thumbnails = np.concatenate([originals, originals + rng.integers(-12, 13, originals.shape)]).astype(np.uint8)
-        groups = relatives.near_duplicates(unpictured(numbered(2 * count), thumbnails=thumbnails).images)
+        groups = near_duplicates.near_duplicates(unpictured(numbered(2 * count), thumbnails=thumbnails).images)
         assert groups.tolist() == 2 * list(range(count))
     half = len(compared) // 2
     assert sum(compared[half:]) == 8 * sum(compared[:half])
@@ -146,7 +148,7 @@ def test_linking_gives_the_connected_components(pairs):
     for one, other in pairs:
         reach[one, other] = reach[other, one] = True
     expected = np.linalg.matrix_power(reach, 32).argmax(1)
-    assert relatives.linked(np.arange(20), *np.array(pairs).T).tolist() == expected.tolist()
+    assert near_duplicates.linked(np.arange(20), *np.array(pairs).T).tolist() == expected.tolist()
 
 
 @needs_shared

@@ -9,8 +9,8 @@ import torch
 import torchvision
 
 from rcnn_cli import load
-from rcnn_cli.engine import self_test
-from rcnn_cli.engine.runtime import Hardware, start_runtime
+from rcnn_cli.runtime import self_test
+from rcnn_cli.runtime.device import Hardware, start_runtime
 from tests import stand_in
 from tests.scenes import numbered, save, write_set
 from tests.support import FAMILY, MASKS, log_of, words

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from rcnn_cli import load
-from rcnn_cli.config.building import build
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.engine import settings
-from rcnn_cli.engine.graphs import Graphs, with_room
-from rcnn_cli.engine.runtime import Hardware, start_runtime
-from rcnn_cli.engine.step import Step
-from rcnn_cli.engine.team import Team
-from rcnn_cli.model.building import build_detector
+from rcnn_cli.config.merge import build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.model.build import build_detector
+from rcnn_cli.runtime import process_state
+from rcnn_cli.runtime.cuda_graphs import Graphs, with_room
+from rcnn_cli.runtime.device import Hardware, start_runtime
+from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.training.step import Step
 from tests import stand_in
 from tests.support import batch_of, demo_config, random_batch, random_example
 from tests.untrained import untrained
@@ -148,11 +148,11 @@ def test_finetune_keeps_its_graphs_in_little_more_memory_than_a_step_needs():
 
 @pytest.mark.parametrize(("system", "release"), [("Windows", "11"), ("Linux", "6.6.87.2-microsoft-standard-WSL2")])
 def test_on_windows_a_command_is_held_to_the_memory_that_is_free(system, release, monkeypatch):
-    monkeypatch.setattr(settings.platform, "system", lambda: system)
-    monkeypatch.setattr(settings.platform, "release", lambda: release)
+    monkeypatch.setattr(process_state.platform, "system", lambda: system)
+    monkeypatch.setattr(process_state.platform, "release", lambda: release)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (3 * GIB, 7400 << 20))  # other programs have the rest
     try:
-        settings.tune_process(CARD)
+        process_state.tune_process(CARD)
         torch.empty(2 * GIB, dtype=torch.uint8, device=CARD)
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(4 * GIB, dtype=torch.uint8, device=CARD)

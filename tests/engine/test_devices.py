@@ -12,11 +12,11 @@ from numpy.testing import assert_array_equal
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rcnn_cli import load
-from rcnn_cli.data.loader import worker_count
-from rcnn_cli.data.resize import fit, interpolate
-from rcnn_cli.engine import devices, settings
-from rcnn_cli.engine.memory import out_of_memory_or_raise
+from rcnn_cli.data.loading.loader import worker_count
+from rcnn_cli.data.loading.transforms import fit, interpolate
 from rcnn_cli.messages import InputError
+from rcnn_cli.runtime import find_device, process_state
+from rcnn_cli.runtime.out_of_memory import out_of_memory_or_raise
 from tests.scenes import scene
 from tests.support import CPU, demo_config
 from tests.untrained import untrained
@@ -41,24 +41,24 @@ def test_a_card_that_torch_cannot_use_is_named_with_the_remedy(card, advice, tmp
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(InputError, match=advice):
-        devices.choose_device("cuda")
-    assert devices.choose_device("auto") == CPU
+        find_device.choose_device("cuda")
+    assert find_device.choose_device("auto") == CPU
     assert f"This machine has an {card.split(',')[0]}" in caplog.text
     caplog.clear()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert (devices.choose_device("auto"), caplog.text) == (CPU, "")
+    assert (find_device.choose_device("auto"), caplog.text) == (CPU, "")
 
 
 def test_a_device_whose_step_is_not_the_cpus_is_passed_over_unless_it_is_asked_for(monkeypatch, caplog):
-    monkeypatch.setattr(devices, "_best_device", lambda: "mps")
-    monkeypatch.setattr(devices.torch, "ones", lambda size, device: torch.zeros(size))
-    monkeypatch.setattr(devices, "wrong_step", lambda _: None)
-    assert devices.choose_device("auto").type == "mps"
-    monkeypatch.setattr(devices, "wrong_step", lambda _: "a training step differs")
-    assert devices.choose_device("auto") == CPU
+    monkeypatch.setattr(find_device, "_best_device", lambda: "mps")
+    monkeypatch.setattr(find_device.torch, "ones", lambda size, device: torch.zeros(size))
+    monkeypatch.setattr(find_device, "wrong_step", lambda _: None)
+    assert find_device.choose_device("auto").type == "mps"
+    monkeypatch.setattr(find_device, "wrong_step", lambda _: "a training step differs")
+    assert find_device.choose_device("auto") == CPU
     assert "a training step differs" in caplog.text
     with pytest.raises(InputError, match="mps cannot be used: a training step differs"):
-        devices.choose_device("mps")
+        find_device.choose_device("mps")
 
 
 @pytest.mark.parametrize("mode", [partial(torch.autocast, "cpu"), torch.inference_mode, partial(torch.device, "meta")])
@@ -75,7 +75,7 @@ def test_a_host_programs_modes_change_no_prediction(mode):
 
 
 def test_only_a_command_changes_how_its_process_allocates(monkeypatch, rcnn, shapes):
-    monkeypatch.setattr(settings, "_keep_freed_memory", changed := Mock())
+    monkeypatch.setattr(process_state, "_keep_freed_memory", changed := Mock())
     load(untrained(), "cpu").predict(np.zeros((32, 32, 3), np.uint8))
     assert not changed.called
     rcnn("predict", untrained(), next(shapes.rglob("*.jpg")), "--device", "cpu")

@@ -10,15 +10,15 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from rcnn_cli import load
-from rcnn_cli.config.building import build
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.engine.graphs import Graphs
-from rcnn_cli.engine.inference import Inference
-from rcnn_cli.engine.levers import gpu_levers
-from rcnn_cli.engine.runtime import Hardware, start_runtime
-from rcnn_cli.engine.step import Step
-from rcnn_cli.engine.team import Team
-from rcnn_cli.model.building import build_detector
+from rcnn_cli.config.merge import build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.inference.runner import Inference
+from rcnn_cli.model.build import build_detector
+from rcnn_cli.runtime.cuda_graphs import Graphs
+from rcnn_cli.runtime.device import Hardware, start_runtime
+from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.fast_paths import gpu_levers
+from rcnn_cli.training.step import Step
 from tests.support import FAMILY, batch_of, demo_config, random_batch, random_example
 from tests.untrained import untrained
 

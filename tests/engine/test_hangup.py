@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rcnn_cli.engine.run_folder import RunFolder
-from rcnn_cli.engine.signals import StopRequest
+from rcnn_cli.training.run_folder import RunFolder
+from rcnn_cli.training.signals import StopRequest
 from tests.support import log_of, start
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="there is no SIGHUP")

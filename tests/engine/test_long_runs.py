@@ -20,9 +20,9 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from rcnn_cli.engine.recorder import Recorder
-from rcnn_cli.engine.run_folder import RunFolder
-from rcnn_cli.weights.checkpoints import read_tensors, write_tensors
+from rcnn_cli.training.logger import Recorder
+from rcnn_cli.training.run_folder import RunFolder
+from rcnn_cli.weights.checkpoint import read_tensors, write_tensors
 from tests.scenes import TRAIN
 from tests.support import ROOT, log_of, small_coco, start, write_coco
 
@@ -266,7 +266,7 @@ def test_divergence_is_explained_and_reaches_no_file(rcnn, quick):
 
 def test_early_stopping(rcnn, quick, monkeypatch):
     scores = iter([0.1, 0.3, 0.2, 0.3, 0.1])
-    monkeypatch.setattr("rcnn_cli.engine.recorder.brief", lambda _: {"bbox": {"AP": next(scores)}})
+    monkeypatch.setattr("rcnn_cli.training.logger.brief", lambda _: {"bbox": {"AP": next(scores)}})
     result = rcnn(*quick, "-o", "run", "--json", "SOLVER.MAX_ITER=20", "TEST.EVAL_PERIOD=1", "SOLVER.PATIENCE=2").json
     assert (result["iterations"], result["stopped_early"]) == (4, True)
     assert "stopped early" in rcnn(*quick, "-o", "run", "SOLVER.MAX_ITER=20", "SOLVER.PATIENCE=2").err

@@ -42,5 +42,5 @@ def test_gpu_check_ends_with_a_block_for_a_bug_report(tmp_path):
 @pytest.mark.parametrize("capability", [80, 89, 100, 120])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_the_kernels_compile_for_other_cards(capability, dtype, tmp_path):
-    trials = ["-m", "rcnn_cli.engine.trials", "cuda:0", dtype, "", "triton", "products"]
+    trials = ["-m", "rcnn_cli.runtime.self_test_child", "cuda:0", dtype, "", "triton", "products"]
     assert "passed products" in run_on(stand_in.Machine(capability), tmp_path, *trials)

@@ -12,11 +12,11 @@ import pytest
 import torch
 import torchvision
 
-from rcnn_cli.data.coco import read_coco
-from rcnn_cli.data.examples import training_example
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.loader import load_batches
-from rcnn_cli.data.order import TrainingOrder
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.data.loading.examples import training_example
+from rcnn_cli.data.loading.loader import load_batches
+from rcnn_cli.data.loading.sampler import TrainingOrder
 from tests.support import demo_config, small_coco, start, write_coco
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="these read /proc")]

@@ -10,16 +10,17 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torchvision.ops import box_iou, generalized_box_iou_loss
 
-from rcnn_cli.config.building import build, fit_schedule
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.engine.runtime import Runtime
-from rcnn_cli.engine.schedule import learning_rate
-from rcnn_cli.engine.step import Step
-from rcnn_cli.engine.team import Team
-from rcnn_cli.model.building import build_detector
-from rcnn_cli.model.targets import Proposals, roi_targets
-from rcnn_cli.ops.losses import class_loss, giou_loss
+from rcnn_cli.config.merge import build, fit_schedule
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.model.build import build_detector
+from rcnn_cli.model.losses import class_loss, giou_loss
+from rcnn_cli.model.roi_heads.targets import roi_targets
 from rcnn_cli.ops.matching import match
+from rcnn_cli.runtime.device import Runtime
+from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.structures import Proposals
+from rcnn_cli.training.lr_schedule import learning_rate
+from rcnn_cli.training.step import Step
 from tests.support import CPU, RECIPE, batch_of, demo_config, log_of, random_batch, random_example, words
 
 

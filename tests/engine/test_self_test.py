@@ -8,9 +8,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from rcnn_cli.engine import self_test, trials
 from rcnn_cli.ops import conv
 from rcnn_cli.ops.kernels import Kernels
+from rcnn_cli.runtime import self_test, self_test_child
 from tests.support import CPU
 
 LEVERS = ("cudnn", "triton", "products", "graphs")
@@ -41,35 +41,35 @@ def passed(dtype=torch.bfloat16):
 
 
 def test_the_trial_of_convolutions_tells_right_from_wrong():
-    trials.try_convolutions(Kernels(), torch.randn)
+    self_test_child.try_convolutions(Kernels(), torch.randn)
     forgetful = Kernels(conv=lambda x, weight, bias, *rest: conv.conv(x, weight, bias * 0, *rest))
     with pytest.raises(ArithmeticError, match="a convolution differs"):
-        trials.try_convolutions(forgetful, torch.randn)
+        self_test_child.try_convolutions(forgetful, torch.randn)
 
 
 def test_a_trials_gradient_over_a_real_batch_fits_fp16():
     bias = torch.full((1,), 4.0, dtype=torch.float16)
-    _, gradient = trials._with_gradients(lambda bias: bias.expand(8, 200, 336), bias)
+    _, gradient = self_test_child._with_gradients(lambda bias: bias.expand(8, 200, 336), bias)
     assert gradient.isfinite()
 
 
 def test_a_convolution_that_does_not_repeat_fails_its_trial():
     noisy = Kernels(conv=lambda *inputs: conv.conv(*inputs) + torch.rand(()) / 1000)
     with pytest.raises(ArithmeticError, match="does not repeat"):
-        trials.try_convolutions(noisy, torch.randn)
+        self_test_child.try_convolutions(noisy, torch.randn)
 
 
 def test_the_trial_of_a_step_notices_an_inflated_roi_align_gradient(monkeypatch):
-    trials.try_step(Kernels(), torch.randn)
+    self_test_child.try_step(Kernels(), torch.randn)
 
     def inflated(*inputs):
         pooled = Kernels().roi_align(*inputs)
         return 3 * pooled - 2 * pooled.detach()
 
-    ways, build = [Kernels(), Kernels(roi_align=inflated)], trials.build_detector
-    monkeypatch.setattr(trials, "build_detector", lambda config: build(config).use(ways.pop()))
+    ways, build = [Kernels(), Kernels(roi_align=inflated)], self_test_child.build_detector
+    monkeypatch.setattr(self_test_child, "build_detector", lambda config: build(config).use(ways.pop()))
     with pytest.raises(ArithmeticError, match="a training step differs from the CPU's"):
-        trials.try_step(Kernels(), torch.randn)
+        self_test_child.try_step(Kernels(), torch.randn)
 
 
 def test_a_verdict_holds_for_one_precision_on_one_machine(child, monkeypatch):

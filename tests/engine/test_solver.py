@@ -3,16 +3,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rcnn_cli.config.building import build
-from rcnn_cli.engine.parameters import FlatParameters
-from rcnn_cli.engine.runtime import Runtime
-from rcnn_cli.engine.schedule import learning_rate
-from rcnn_cli.engine.solver import SOLVERS
-from rcnn_cli.engine.step import Step
-from rcnn_cli.engine.team import Team
+from rcnn_cli.config.merge import build
 from rcnn_cli.messages import RunError
-from rcnn_cli.model.building import build_detector
+from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.layers import Conv
+from rcnn_cli.runtime.device import Runtime
+from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.training.flat_parameters import FlatParameters
+from rcnn_cli.training.lr_schedule import learning_rate
+from rcnn_cli.training.optimizer import SOLVERS
+from rcnn_cli.training.step import Step
 from tests.support import CPU, Golden, demo_config, golden_names, needs_shared, random_batch
 
 SCHEDULE = {

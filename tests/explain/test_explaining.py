@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib import font_manager
 
-from rcnn_cli.explain import drawing
-from rcnn_cli.explain.coverage import Boxes, cover
-from rcnn_cli.explain.drawing import legible
-from rcnn_cli.model.rcnn import FasterRcnn
-from rcnn_cli.model.targets import label_anchors, rpn_targets
-from rcnn_cli.ops.anchors import AnchorGrid
+from rcnn_cli.debug.anchor_coverage import Boxes, cover
+from rcnn_cli.model.anchors import AnchorGrid
+from rcnn_cli.model.faster_rcnn import FasterRcnn
+from rcnn_cli.model.rpn.targets import label_anchors, rpn_targets
 from rcnn_cli.ops.matching import match
+from rcnn_cli.report import drawing
+from rcnn_cli.report.drawing import legible
 from tests.scenes import TRAIN
 from tests.support import FAMILY, demo_config, small_coco, words, write_coco
 

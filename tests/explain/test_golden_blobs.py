@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from rcnn_cli.config.building import Request
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.data.sources import data_settings
-from rcnn_cli.explain.minibatch import Minibatch
-from rcnn_cli.explain.picking import pick
-from rcnn_cli.ops.anchors import AnchorGrid, field_side
+from rcnn_cli.config.merge import Request
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.data.sources.locate import data_settings
+from rcnn_cli.debug.minibatch import Minibatch
+from rcnn_cli.debug.minibatch_choice import pick
+from rcnn_cli.model.anchors import AnchorGrid, field_side
 from tests.support import Golden, golden_names, needs_shared
 
 pytestmark = needs_shared

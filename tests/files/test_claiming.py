@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rcnn_cli.files.writing import claimed
+from rcnn_cli.files.outputs import claimed
 from rcnn_cli.messages import InputError
 from tests.torchvision_models import photograph
 from tests.untrained import untrained

@@ -7,8 +7,9 @@ import pytest
 
 from rcnn_cli import progress
 from rcnn_cli.files import downloads
+from rcnn_cli.files.atomic import whole
 from rcnn_cli.files.downloads import fetch
-from rcnn_cli.files.writing import cache_folder, whole
+from rcnn_cli.files.paths import cache_folder
 from rcnn_cli.messages import InputError, log_to_terminal
 
 

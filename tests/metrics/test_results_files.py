@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rcnn_cli.metrics import crowded
-from rcnn_cli.weights.checkpoints import read_tensors
+from rcnn_cli.weights.checkpoint import read_tensors
 from tests.scenes import BRIEF, load, numbered, save, write_set
 from tests.support import ROOT, small_coco
 

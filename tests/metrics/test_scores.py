@@ -9,10 +9,10 @@ from pycocotools import mask as rle_ops
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from rcnn_cli.data.coco import read_coco
+from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.dataset import Ragged
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.metrics.recall import proposal_recall
+from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.metrics.proposal_recall import proposal_recall
 from tests.support import SHARED, Golden, needs_shared, small_coco, write_coco
 
 NAMES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]

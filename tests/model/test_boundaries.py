@@ -8,16 +8,17 @@ import torch
 from torch.testing import assert_close
 from torchvision.ops import roi_align
 
-from rcnn_cli.data.examples import Slot, training_example
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.proposals import outside_crowds
-from rcnn_cli.data.splits import read_training_files
-from rcnn_cli.model.detections import select_detections
-from rcnn_cli.model.pooler import Pooler
-from rcnn_cli.model.targets import Proposals, roi_targets
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.formats.proposals import outside_crowds
+from rcnn_cli.data.loading.examples import Slot, training_example
+from rcnn_cli.data.splits.assign import read_training_files
+from rcnn_cli.model.roi_heads.pooler import Pooler
+from rcnn_cli.model.roi_heads.postprocess import select_detections
+from rcnn_cli.model.roi_heads.targets import roi_targets
 from rcnn_cli.ops.matching import match
 from rcnn_cli.ops.nms import nms
 from rcnn_cli.ops.pyramid import Pyramid
+from rcnn_cli.structures import Proposals
 from tests.support import batch_of, demo_config, random_example, small_coco, write_coco
 
 

@@ -7,16 +7,16 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rcnn_cli.config.building import build
-from rcnn_cli.config.reading import read_layers, shipped_configs
-from rcnn_cli.engine.levers import kernels_with
-from rcnn_cli.engine.runtime import Runtime
-from rcnn_cli.engine.step import Step
-from rcnn_cli.engine.team import Team
-from rcnn_cli.model.building import build_detector
-from rcnn_cli.model.targets import rpn_targets
+from rcnn_cli.config.merge import build
+from rcnn_cli.config.parse import read_layers, shipped_configs
+from rcnn_cli.model.build import build_detector
+from rcnn_cli.model.rpn.targets import rpn_targets
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.matching import match
+from rcnn_cli.runtime.device import Runtime
+from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.fast_paths import kernels_with
+from rcnn_cli.training.step import Step
 from tests.support import CPU, FAMILY, GOLDEN, batch_of, demo_config, needs_shared, random_batch, random_example
 
 META = torch.device("meta")

@@ -7,22 +7,23 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rcnn_cli.data.coco import read_coco
-from rcnn_cli.data.examples import Example
-from rcnn_cli.data.findings import Findings
-from rcnn_cli.data.resize import Fit
-from rcnn_cli.data.results import encode_results
-from rcnn_cli.engine.evaluation import in_file_frame
-from rcnn_cli.engine.inference import by_image
-from rcnn_cli.explain.blobs import head_blobs
-from rcnn_cli.model.building import build_detector
-from rcnn_cli.model.detections import select_detections
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.data.formats.coco_results import encode_results
+from rcnn_cli.data.loading.examples import Example
+from rcnn_cli.data.loading.transforms import Fit
+from rcnn_cli.debug.detectron_blobs import head_blobs
+from rcnn_cli.evaluation.evaluate import in_file_frame
+from rcnn_cli.inference.runner import by_image
+from rcnn_cli.model.anchors import AnchorGrid, anchor_levels
+from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.layers import by_anchor
-from rcnn_cli.model.rpn import select_proposals
-from rcnn_cli.model.targets import Proposals, roi_targets
-from rcnn_cli.ops.anchors import AnchorGrid, anchor_levels
+from rcnn_cli.model.roi_heads.postprocess import select_detections
+from rcnn_cli.model.roi_heads.targets import roi_targets
+from rcnn_cli.model.rpn.proposals import select_proposals
 from rcnn_cli.ops.matching import match
 from rcnn_cli.ops.nms import nms
+from rcnn_cli.structures import Proposals
 from tests.support import Golden, batch_of, golden_names, needs_shared, small_coco, write_coco
 
 pytestmark = needs_shared

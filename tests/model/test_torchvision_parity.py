@@ -10,10 +10,10 @@ from PIL import Image
 from torch.testing import assert_close
 
 from rcnn_cli import load
-from rcnn_cli.config.building import Request
-from rcnn_cli.engine.levers import kernels_with
-from rcnn_cli.engine.trained import loaded_model
-from rcnn_cli.weights.reading import read_weights
+from rcnn_cli.config.merge import Request
+from rcnn_cli.runtime.fast_paths import kernels_with
+from rcnn_cli.weights.load_detector import loaded_model
+from rcnn_cli.weights.read import read_weights
 from tests.support import SHARED, batch_of, needs_shared, random_example
 from tests.torchvision_models import SIZES, assert_same_detections, photograph, their_detections, their_model
 

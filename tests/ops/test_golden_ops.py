@@ -12,8 +12,8 @@ from rcnn_cli.config.schema import BoxVote, SoftNms
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.masks import paste_mask
 from rcnn_cli.ops.nms import nms, suppression_limit
-from rcnn_cli.ops.rescoring import soft_nms, vote
 from rcnn_cli.ops.roi_align import roi_levels
+from rcnn_cli.ops.soft_nms import soft_nms, vote
 from tests.support import Golden, needs_shared
 
 pytestmark = needs_shared

@@ -15,19 +15,21 @@ from torchvision.ops import sigmoid_focal_loss
 
 triton = pytest.importorskip("triton")
 
-from rcnn_cli.config.building import build
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.data.batches import Feeder, pack
-from rcnn_cli.data.examples import Example
-from rcnn_cli.data.resize import fit
-from rcnn_cli.engine.levers import kernels_with
-from rcnn_cli.engine.self_test import run_trials
-from rcnn_cli.engine.settings import on_gpu
-from rcnn_cli.model.resnet import stage
+from rcnn_cli.config.merge import build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.data.loading.collate import pack
+from rcnn_cli.data.loading.examples import Example
+from rcnn_cli.data.loading.to_device import Feeder
+from rcnn_cli.data.loading.transforms import fit
+from rcnn_cli.model.backbone.resnet import stage
 from rcnn_cli.ops import boxes as box_ops
-from rcnn_cli.ops import conv, conv_triton, roi_align_triton, stage_fused
+from rcnn_cli.ops import conv
+from rcnn_cli.ops.fast import conv_triton, roi_align_triton, stage_fused
 from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.ops.pyramid import Pyramid
+from rcnn_cli.runtime.fast_paths import kernels_with
+from rcnn_cli.runtime.process_state import on_gpu
+from rcnn_cli.runtime.self_test import run_trials
 from tests.support import CPU, ROOT, demo_config, random_batch, stage_both_ways, with_gradients
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -157,7 +159,7 @@ class TestAgainstTwins:
         assert (levels > 0.01).float().mean() < 0.02
 
     def test_a_whole_step(self):
-        from rcnn_cli.model.building import build_detector
+        from rcnn_cli.model.build import build_detector
 
         config = demo_config({"TRAIN.SCALES": (64,), "TRAIN.BATCH_SIZE_PER_IM": 4, "TRAIN.RPN_PRE_NMS_TOP_N": 40})
         model, batch = build_detector(config).to(DEVICE), random_batch(config, device=torch.device(DEVICE))

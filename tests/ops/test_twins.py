@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rcnn_cli.model.resnet import stage
+from rcnn_cli.model.backbone.resnet import stage
+from rcnn_cli.model.losses import group_mean
 from rcnn_cli.ops import boxes as box_ops
-from rcnn_cli.ops import conv, conv_cudnn, conv_winograd, linear_onednn, rows, stage_fused
-from rcnn_cli.ops.losses import focal_loss, group_mean
+from rcnn_cli.ops import conv, rows
+from rcnn_cli.ops.fast import conv_cudnn, conv_winograd, linear_onednn, stage_fused
+from rcnn_cli.ops.focal_loss import focal_loss
 from rcnn_cli.ops.matching import match
 from rcnn_cli.ops.nms import nms
 from rcnn_cli.ops.pyramid import Pyramid

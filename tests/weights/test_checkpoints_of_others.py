@@ -14,16 +14,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 
-from rcnn_cli.config.building import Request, build
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.engine.resolve import with_weights
-from rcnn_cli.files.pickles import read_pickle
+from rcnn_cli.config.merge import Request, build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.files.safe_pickle import read_pickle
 from rcnn_cli.files.torch_files import read_torch
 from rcnn_cli.messages import InputError
-from rcnn_cli.model.building import build_detector
-from rcnn_cli.weights.loading import load_for_training
-from rcnn_cli.weights.reading import read_weights
-from rcnn_cli.weights.unwrapping import unwrapped
+from rcnn_cli.model.build import build_detector
+from rcnn_cli.weights.convert.unwrap import unwrapped
+from rcnn_cli.weights.load import load_for_training
+from rcnn_cli.weights.read import read_weights
+from rcnn_cli.weights.resolve_config import with_weights
 from tests.torchvision_models import their_model
 from tests.untrained import untrained
 

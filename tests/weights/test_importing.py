@@ -17,18 +17,18 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from rcnn_cli import load
-from rcnn_cli.config.building import Request, build
-from rcnn_cli.config.reading import read_layers
-from rcnn_cli.engine.resolve import with_weights
-from rcnn_cli.engine.trained import loaded_model
+from rcnn_cli.config.merge import Request, build
+from rcnn_cli.config.parse import read_layers
 from rcnn_cli.messages import InputError, log_to_terminal
-from rcnn_cli.model.building import build_detector
-from rcnn_cli.weights.checkpoints import read_tensors, write_tensors
-from rcnn_cli.weights.detectron_cfg import saved_settings
-from rcnn_cli.weights.layouts import background_first
-from rcnn_cli.weights.loading import load_for_training
-from rcnn_cli.weights.reading import read_weights
-from rcnn_cli.weights.record import Classes, Weights
+from rcnn_cli.model.build import build_detector
+from rcnn_cli.weights.checkpoint import read_tensors, write_tensors
+from rcnn_cli.weights.convert.detectron_cfg import saved_settings
+from rcnn_cli.weights.convert.tensor_layouts import background_first
+from rcnn_cli.weights.load import load_for_training
+from rcnn_cli.weights.load_detector import loaded_model
+from rcnn_cli.weights.read import read_weights
+from rcnn_cli.weights.resolve_config import with_weights
+from rcnn_cli.weights.types import Classes, Weights
 from tests.detectron_models import faster_rcnn_fpn, listed_parameters, random_blobs, write_checkpoint
 from tests.support import FAMILY, GOLDEN, demo_config, needs_shared, small_coco, write_coco
 from tests.torchvision_models import assert_same_detections, photograph, their_model
@@ -208,7 +208,8 @@ def test_torchvisions_published_coco_files_have_old_names_91_slots_and_no_epsilo
     torch.save(old, "coco.pth")
     usual = read_weights("coco.pth")
     monkeypatch.setattr(
-        "rcnn_cli.weights.importing._WITHOUT_EPSILON", (hashlib.sha256(Path("coco.pth").read_bytes()).hexdigest()[:8],)
+        "rcnn_cli.weights.convert.importers._WITHOUT_EPSILON",
+        (hashlib.sha256(Path("coco.pth").read_bytes()).hexdigest()[:8],),
     )
     published = read_weights("coco.pth")
     assert_close(published.tensors["body.stem.scale"], usual.tensors["body.stem.scale"] * 2**0.5)

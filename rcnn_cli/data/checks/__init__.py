@@ -1,0 +1,1 @@
+"""The checks that data passes before training, which `rcnn check` runs alone."""

@@ -1,0 +1,135 @@
+"""Holding an annotation file against its pictures: are they there, whole, of the stated size, and which way up?"""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from rcnn_cli.config.schema import Exif
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.checks.image_cache import Probe, probe_all
+from rcnn_cli.data.dataset import THUMBNAIL, Array, Dataset, Images
+from rcnn_cli.data.images.decode import MAX_PIXELS, is_quarter_turn
+from rcnn_cli.data.sources.folder_layouts import Source
+from rcnn_cli.data.sources.image_folders import find_pictures
+from rcnn_cli.data.sources.locate import Role
+from rcnn_cli.messages import InputError
+
+_CHOOSE = (
+    "The numbers cannot show how the boxes were drawn. Choose with --exif displayed (on the upright picture), "
+    "--exif stored (on the pixels as stored) or --exif stretched (upright, then scaled to the stated size), "
+    "and look at the pictures of `rcnn check`."
+)
+
+
+def check_images(dataset: Dataset, source: Source, exif: Exif, role: Role, findings: Findings) -> Dataset:
+    """`dataset` with its pictures' paths and sizes, and without the pictures that cannot be used."""
+    names, name = dataset.images.names, dataset.source
+    if len(names) and (names == "").all():
+        raise InputError(f"{name}: its images have no `file_name`, so their pictures cannot be found.")
+    folder, found = find_pictures(source, names.tolist())
+    paths = np.array(found, bytes)
+    if any(found):
+        where = (
+            f"Put them with the others in {folder}, or take them off the file's `images`; their annotations may stay."
+        )
+    else:
+        where = f"Looked in {folder}; name another folder with --images."
+    findings.group("error", name, names[paths == b""], "image", "missing", where)
+    dataset = replace(dataset, images=replace(dataset.images, paths=paths)).with_images(paths != b"")
+
+    probes = probe_all(dataset.images.paths.tolist(), name)
+    pairs = list(zip(dataset.images.names.tolist(), probes))
+    huge = [file for file, probe in pairs if probe.is_too_large]
+    findings.group("error", name, huge, "image", f"of over {MAX_PIXELS:,} pixels", "Cut them into tiles.")
+    damaged = [f"{file}: {probe.fault}" for file, probe in pairs if probe.fault and not probe.is_too_large]
+    if role == "TRAIN":
+        findings.group("warning", name, damaged, "image", "damaged", "Left out of training.")
+    else:
+        findings.group("error", name, damaged, "image", "damaged", "A score needs every image: replace or unlist them.")
+    deep = [file for file, probe in pairs if probe.is_deep]
+    findings.group("note", name, deep, "image", "with 16-bit or deeper pixels", "PIXEL_RANGE is what becomes 0..255.")
+    paged = [file for file, probe in pairs if probe.has_pages]
+    fix = "Only the first is read. If others are labelled, save each page as a file."
+    findings.group("warning", name, paged, "image", "with several pages or frames", fix)
+    dark = [file for file, probe in pairs if probe.brightest < 20]
+    fix = "If they were cut down from 16 bits, give the originals."
+    findings.group("warning", name, dark, "image", "nearly black", fix)
+    dataset = dataset.with_images(np.array([not probe.fault for probe in probes], bool))
+    return _settle_frames(dataset, [probe for probe in probes if not probe.fault], exif, findings)
+
+
+def with_pictures_at_hand(dataset: Dataset, source: Source, exif: Exif, decode: bool) -> Dataset:
+    """For work that can do without them: with the paths of the pictures that are there, and no finding.
+
+    To `decode` them gives what a split needs, and leaves out the damaged ones, as training does.
+    """
+    with suppress(InputError):
+        paths = np.array(find_pictures(source, dataset.images.names.tolist())[1], bytes)
+        images = replace(dataset.images, paths=paths, upright=np.full(len(paths), exif != "stored"))
+        dataset = replace(dataset, images=images)
+        if decode and len(paths) and (paths != b"").all():
+            probes = probe_all(paths.tolist(), dataset.source)
+            dataset = dataset.with_images(np.array([not probe.fault for probe in probes]))
+            dataset = replace(dataset, images=_with_looks(dataset.images, [each for each in probes if not each.fault]))
+    return dataset
+
+
+def _with_looks(images: Images, probes: list[Probe]) -> Images:
+    return replace(
+        images,
+        digests=np.array([probe.digest for probe in probes], np.uint64),
+        contents=np.array([probe.content for probe in probes], np.uint64),
+        thumbnails=np.frombuffer(b"".join(probe.thumbnail for probe in probes), np.uint8).reshape(-1, *THUMBNAIL),
+    )
+
+
+def _settle_frames(dataset: Dataset, probes: list[Probe], exif: Exif, findings: Findings) -> Dataset:
+    """Decide how each picture is read, and how the file's coordinates lie on it."""
+    images, name = dataset.images, dataset.source
+    stored = np.array([probe.size for probe in probes], np.int64).reshape(-1, 2)
+    turned = np.array([is_quarter_turn(probe.orientation) for probe in probes], bool) & (stored[:, 0] != stored[:, 1])
+    sizes = np.where(turned[:, None] & (exif != "stored"), stored[:, ::-1], stored)
+    stated = np.where(images.sizes.all(1, keepdims=True), images.sizes, sizes)
+    as_read, as_stored = (stated == sizes).all(1), (stated == stored).all(1)
+    in_doubt = as_stored & ~as_read
+    wrong = ~as_stored & ~as_read
+
+    mismatches = [
+        "{} is {}x{}, not {}x{}".format(images.names[image], *sizes[image], *stated[image])
+        for image in np.flatnonzero(wrong)
+    ]
+    fix = "Their boxes may not fit them. Use the pictures that were labelled, or correct the sizes and the boxes."
+    findings.group("error", name, mismatches, "image", "of another size than stated", fix)
+    dataset = replace(dataset, images=replace(images, sizes=sizes))
+    fits_upright, fits_stored = _boxes_fit(dataset, sizes), _boxes_fit(dataset, stored)
+    in_doubt |= turned & ~images.sizes.all(1) & fits_stored & ~fits_upright  # no size is stated, and the boxes object
+    if exif == "auto" and in_doubt.any():
+        proof = (turned & (images.sizes == sizes).all(1)) | (in_doubt & fits_upright & ~fits_stored)
+        what = "turned by an EXIF tag, yet listed with a size or boxes that suit the pixels as stored"
+        if proof.any() and not (in_doubt & fits_stored & ~fits_upright).any():
+            findings.group(
+                "note",
+                name,
+                images.names[in_doubt],
+                "image",
+                what,
+                "The file shows that its boxes are on the upright pictures.",
+            )
+        else:
+            findings.group("error", name, images.names[in_doubt], "image", what, _CHOOSE)
+    images = replace(
+        _with_looks(dataset.images, probes),
+        upright=np.full(len(images), exif != "stored"),
+        box_scales=sizes / stated if exif == "stretched" else images.box_scales,
+    )
+    return replace(dataset, images=images).with_images(~wrong)
+
+
+def _boxes_fit(dataset: Dataset, sizes: Array) -> Array:
+    """Whether all of each image's boxes lie within `sizes` [I, 2], allowing for a slip of the hand."""
+    objects = dataset.objects
+    ends = objects.boxes_xywh[:, :2] + objects.boxes_xywh[:, 2:]
+    overflows = (ends > sizes[objects.images] * 1.02 + 1).any(1)
+    fit: Array = np.bincount(objects.images[overflows], minlength=len(sizes)) == 0
+    return fit

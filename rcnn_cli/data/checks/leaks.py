@@ -1,0 +1,82 @@
+"""Holding training data against validation data: what they share, and the classes that one of them lacks."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.dataset import Array, Dataset, Images, union
+from rcnn_cli.data.images.decode import read_picture
+from rcnn_cli.data.splits.near_duplicates import grouped, identical, merged, near_duplicates, source_names
+
+_SHARED = "identical to a training image"
+TOO_GOOD = "Its scores will be too good."
+
+
+def without_leaks(train: Dataset, tests: Sequence[Dataset], findings: Findings) -> Dataset:
+    """`train` without the pictures that one of `tests` has too, unless that is one of its own files."""
+    own_files = {Path(file).resolve() for file in train.files}
+    if others := [each for each in tests if Path(each.source).resolve() not in own_files]:
+        train = _apart_from(train, union(others), findings)
+    for each in tests:
+        seen = each.images.names[np.isin(each.images.contents, train.images.contents)]
+        findings.group("warning", each.source, seen, "image", _SHARED, TOO_GOOD)
+    return train
+
+
+def _apart_from(train: Dataset, val: Dataset, findings: Findings) -> Dataset:
+    """Pictures that are only much alike stay, and are reported."""
+    count = len(train.images)
+    images = Images.joined([train.images, val.images])
+    alike = near_duplicates(images)
+    same = _identical_in_any_format(images, alike, count)
+    in_val, in_train = np.isin(same[:count], same[count:]), np.isin(same[count:], same[:count])
+    if in_val[train.objects.images].all():  # the same set twice, which is how people check that a model can learn
+        return train
+    findings.group(
+        "warning", val.source, val.images.names[in_train], "image", _SHARED, "That copy is left out of training."
+    )
+    names = zip(images.names.tolist(), source_names(images))
+    copies = grouped([source.rpartition("/")[2] if ".rf." in name else row for row, (name, source) in enumerate(names)])
+    related = merged(alike, copies)
+    twins = dict(zip(related[:count][~in_val].tolist(), train.images.names[~in_val].tolist()))
+    pairs = [
+        f"{name} like {twins[group]}"
+        for name, group in zip(val.images.names.tolist(), related[count:].tolist())
+        if group in twins
+    ]
+    fix = "Its scores may be too good: keep such near-duplicates in one split."
+    findings.group("warning", val.source, pairs, "image", "nearly identical to a training image", fix)
+    return train.with_images(~in_val)
+
+
+def _identical_in_any_format(images: Images, alike: Array, count: int) -> Array:
+    """Checksums miss a JPEG that was saved again as a PNG, so look-alikes in different formats are decoded in full."""
+    formats = np.array([os.path.splitext(path)[1].lower() for path in images.paths.tolist()])  # noqa: PTH122 (bytes)
+    in_both = np.intersect1d(alike[:count], alike[count:])
+    suspects = np.isin(alike, np.intersect1d(in_both, alike[formats != formats[alike]]))
+    keys: list[object] = list(range(len(images)))
+    for row in np.flatnonzero(suspects).tolist():
+        if not (picture := read_picture(images.paths[row], images.upright[row])).is_deep:
+            keys[row] = picture.size, picture.digest()
+    return merged(identical(images), grouped(keys))
+
+
+def compare_classes(annotated: Dataset, train: Dataset, val: Dataset, findings: Findings, held_out: bool) -> None:
+    """`train` is what is left of the `annotated` training files."""
+    learnt, scored = _with_objects(train), _with_objects(val)
+    unlearnt = sorted(scored.intersection(train.classes) - learnt)
+    what = "annotated only in the validation data"
+    findings.group("warning", train.source, unlearnt, "class", what, "They cannot be learnt.")
+    only_crowds = sorted(set(annotated.annotated_classes()) - _with_objects(annotated))
+    fix = "They cannot be learnt. If those are single objects, set their `iscrowd` to 0."
+    findings.group("warning", train.source, only_crowds, "class", "annotated only as crowds", fix)
+    if scored:
+        what, outcome = "with no object to validate on", "They have no score, and no say in which weights are best."
+        findings.group("note" if held_out else "warning", val.source, sorted(learnt - scored), "class", what, outcome)
+
+
+def _with_objects(dataset: Dataset) -> set[str]:
+    return set(dataset.with_objects(~dataset.objects.is_crowd).annotated_classes())

@@ -1,0 +1,56 @@
+"""Finding the masks that cannot be used, or that lie off their boxes."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from hotcoco import mask as rle_ops
+
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.dataset import Array, Dataset, Ragged
+from rcnn_cli.data.segmentation import UNREADABLE, Rle, as_rle, extent_xywh, fits, parse_mask
+
+_SLIP = 2  # pixels by which a mask may pass its box
+
+
+def check_masks(dataset: Dataset, findings: Findings) -> Dataset:
+    """`dataset` with an empty row for every mask that cannot be used."""
+    objects, name = dataset.objects, dataset.source
+    frames = dataset.images.frames.round().astype(int).tolist()
+    extents = np.array(
+        [_usable_extent(objects.masks.row(row), frames[image]) for row, image in enumerate(objects.images.tolist())]
+    ).reshape(-1, 4)
+    is_fraction = (extents[:, :2] + extents[:, 2:] <= 1.01).all(1) & (objects.boxes_xywh[:, 2:] > _SLIP).any(1)
+    what = "whose `segmentation` is in fractions of the picture, beside a `bbox` in pixels"
+    findings.group("warning", name, objects.ids[is_fraction], "annotation", what, "Give it in pixels.")
+    usable = np.isfinite(extents).all(1) & ~is_fraction
+    lacking = objects.ids[~usable & ~objects.is_crowd]
+    if len(lacking) and len(lacking) == (~objects.is_crowd).sum():
+        message = "MODEL.MASK_ON needs masks, and no annotation has a usable `segmentation`. Give MODEL.MASK_ON False."
+        findings.add("error", name, message)
+    else:
+        findings.group(
+            "warning", name, lacking, "annotation", "with no usable `segmentation`", "Only their boxes count."
+        )
+    astray = objects.ids[usable & ~objects.is_crowd & _lie_off(extents, objects.boxes_xywh)]
+    fix = "One of the two is wrong: look at the pictures of `rcnn check MODEL.MASK_ON True`."
+    findings.group("warning", name, astray, "annotation", "whose mask (`segmentation`) lies off its `bbox`", fix)
+    masks = Ragged(objects.masks.values, objects.masks.spans * usable[:, None])
+    return replace(dataset, objects=replace(objects, masks=masks))
+
+
+def _lie_off(extents: Array, boxes: Array) -> Array:
+    """Whether under half of a mask's extent is in its box. The box may be far larger, as around a hidden object."""
+    low = np.maximum(extents[:, :2], boxes[:, :2] - _SLIP)
+    high = np.minimum(extents[:, :2] + extents[:, 2:], boxes[:, :2] + boxes[:, 2:] + _SLIP)
+    return np.asarray((high - low).clip(min=0).prod(1) < extents[:, 2:].prod(1) / 2)
+
+
+def _usable_extent(written: Array, frame: list[int]) -> list[float]:
+    """NaN for a mask that cannot be used."""
+    with suppress(*UNREADABLE):
+        mask = parse_mask(written)
+        if fits(mask, frame) and (not isinstance(mask, Rle) or rle_ops.area(as_rle(mask, *frame)) > 0):
+            return extent_xywh(mask)
+    return [math.nan] * 4

@@ -1,0 +1,267 @@
+"""A COCO annotation file as a `Dataset`, with its boxes not yet checked."""
+
+import json
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Raw, Struct
+
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.dataset import TEXT, THUMBNAIL, Array, Dataset, Id, Images, Objects, Ragged
+from rcnn_cli.data.file_names import path_parts
+from rcnn_cli.data.formats.coco_repairs import boxes_from_masks, with_cvat_meanings
+from rcnn_cli.files.read import read_json
+
+_WHOLE_NUMBER = re.compile(r"\s*(-?(?:0|[1-9][0-9]{0,30}))(\.0*)?\s*")
+_BACKGROUND = re.compile(r"_*(background|bg)_*|_+ignore_+", re.IGNORECASE)
+_NO_BOX = (float("nan"),) * 4
+
+
+Number = float | str | None  # where one may be left out, people also write "" or "n/a"
+WrittenBox = (
+    tuple[Any, ...] | dict[str, Any] | str | float | bool | None
+)  # anything, so that a bad one costs only itself
+
+
+class _Image(Struct, gc=False):
+    id: Id
+    file_name: str | None = None
+    width: Number = None
+    height: Number = None
+    video_id: Id | None = None
+    coco_url: Any = None  # LVIS has this in place of `file_name`, and the next two
+    neg_category_ids: list[Id] | None = None
+    not_exhaustive_category_ids: list[Id] | None = None
+
+    @property
+    def name(self) -> str:
+        """An address ends with the picture's folder and name, as in `val2017/000000000139.jpg`."""
+        return self.file_name or ("/".join(path_parts(self.coco_url)[-2:]) if isinstance(self.coco_url, str) else "")
+
+
+class _Category(Struct, gc=False):
+    id: Id
+    name: str | int | None = None
+    supercategory: Any = None
+    frequency: Any = None
+
+
+class _Annotation(Struct, gc=False):
+    image_id: Id
+    id: Id | None = None
+    category_id: Id | None = None
+    bbox: WrittenBox = None
+    area: Number = None
+    iscrowd: Number | bool = None
+    ignore: Number | bool = None
+    segmentation: Raw = Raw()
+    attributes: Raw = Raw()
+
+
+class _File(Struct):
+    images: list[_Image]
+    annotations: list[_Annotation] | None = None
+    categories: list[_Category] | None = None
+
+
+def key(id: Id) -> Id:
+    """An id is only a key, so 1, 1.0 and "1" are the same."""
+    if isinstance(id, str):
+        return int(number[1]) if (number := _WHOLE_NUMBER.fullmatch(id)) else id
+    return id  # 1 and 1.0 are already equal, and hash alike
+
+
+def sort_key(id: Id) -> tuple[bool, Id]:
+    """Numbers first, then text."""
+    return isinstance(key(id), str), key(id)
+
+
+def look_up(ids: Sequence[Id | None], places: dict[Id, int]) -> Array:
+    """The place of each id in `places`, whose own are keys; -1 for one that it lacks."""
+    distinct = {id: -1 if id is None else places.get(key(id), -1) for id in set(ids)}
+    return np.fromiter(map(distinct.__getitem__, ids), np.int64, len(ids))
+
+
+def boxes_of(written: Sequence[WrittenBox]) -> Array:
+    """[N, 4], with NaN for what is missing or no number."""
+    numbers = list(chain.from_iterable(box if type(box) is tuple and len(box) == 4 else _NO_BOX for box in written))
+    with suppress(ValueError, TypeError, OverflowError):
+        return np.fromiter(numbers, np.float64, len(numbers)).reshape(-1, 4)
+    return _numbers([str(number) for number in numbers]).reshape(-1, 4)
+
+
+def _numbers(written: Sequence[Number]) -> Array:
+    """NaN for what is absent or no number."""
+
+    def number(text: str) -> float:
+        try:
+            return 1.0 if text.lower() == "true" else float(text)
+        except ValueError:
+            return float("nan")
+
+    return np.array([number(each) if type(each) is str else each for each in written], np.float64)
+
+
+def read_coco(path: Path, findings: Findings, with_masks: bool = False, literal: bool = False) -> Dataset:
+    """`literal` takes every field as it stands, whichever tool wrote it, as the runs that stored no split did."""
+    kind = "a COCO annotation file, which is an object with `images`, `annotations` and `categories`"
+    file = read_json(path, _File, kind)
+    source = str(path)
+    annotations = file.annotations or []
+    places = _image_places(file.images, source, findings)
+    listed = (file.categories or []) if literal else _without_background(file, source, findings)
+    classes, categories = _classes(listed, annotations, source, findings)
+    label_of_class = {name: label for label, name in enumerate(classes, 1)}
+    labels = {key(id): label_of_class[name] for id, name in categories}
+    objects = _objects(annotations, places, labels, with_masks)
+    if not literal:
+        masks = [annotation.segmentation for annotation in annotations]
+        objects = with_cvat_meanings(objects, [each.attributes for each in annotations], masks, source, findings)
+        objects = boxes_from_masks(objects, masks, source, findings)
+    with np.errstate(all="ignore"):
+        areas = np.where(np.isfinite(objects.areas), objects.areas, objects.boxes_xywh[:, 2:].prod(1))
+    _report_strays(annotations, objects, source, findings)
+    order = np.argsort(objects.images, kind="stable")
+    order = order[((objects.images >= 0) & (objects.labels > 0))[order]]
+    images = _images(file.images, objects.images, labels)
+    frequencies = {_name(each): each.frequency for each in listed if each.frequency in ("r", "c", "f")}
+    return Dataset((source,), classes, categories, images, replace(objects, areas=areas)[order], frequencies)
+
+
+def _image_places(images: list[_Image], source: str, findings: Findings) -> dict[Id, int]:
+    names = defaultdict(list)
+    for image in images:
+        names[key(image.id)].append(image.name)
+    shared = [f"{id}: {' and '.join(files[:3])}" for id, files in names.items() if len(files) > 1]
+    findings.group("error", source, shared, "id", "given to several images", "Give each image an id of its own.")
+    repeated = [name for name, count in Counter(image.name for image in images).items() if name and count > 1]
+    findings.group("warning", source, repeated, "file", "listed more than once", "Each entry has only its own boxes.")
+    if not images:
+        findings.add("error", source, "it lists no images.")
+    return {key(image.id): place for place, image in enumerate(images)}
+
+
+def _images(images: list[_Image], annotated: Array, labels: dict[Id, int]) -> Images:
+    count = len(images)
+    sizes = _numbers([side for image in images for side in (image.width, image.height)]).reshape(-1, 2)
+    return Images(
+        ids=np.array([str(id) if type(id := image.id) is int else json.dumps(id) for image in images], TEXT),
+        names=np.array([image.name for image in images], TEXT),
+        is_annotated=np.isin(np.arange(count), annotated),
+        paths=np.zeros(count, bytes),
+        sizes=np.nan_to_num(sizes).clip(0, 1 << 30).round().astype(np.int64),
+        upright=np.ones(count, bool),
+        box_scales=np.ones((count, 2)),
+        digests=np.zeros(count, np.uint64),
+        contents=np.zeros(count, np.uint64),
+        thumbnails=np.zeros((count, *THUMBNAIL), np.uint8),
+        videos=np.array(["" if image.video_id is None else str(key(image.video_id)) for image in images], TEXT),
+        is_federated=np.array([image.neg_category_ids is not None for image in images], bool),
+        absent=_label_lists([image.neg_category_ids or [] for image in images], labels),
+        incomplete=_label_lists([image.not_exhaustive_category_ids or [] for image in images], labels),
+        proposals=Ragged.of(np.zeros((0, 4), np.float32), np.zeros(count, np.int64)),
+    )
+
+
+def _label_lists(lists: list[list[Id]], labels: dict[Id, int]) -> Ragged:
+    """With 0 for a category that is not listed."""
+    return Ragged.of(look_up(list(chain.from_iterable(lists)), labels).clip(min=0), [len(ids) for ids in lists])
+
+
+def _without_background(file: _File, source: str, findings: Findings) -> list[_Category]:
+    """labelme and many scripts list the background as a category."""
+    used = _used_categories(file.annotations or [])
+    listed = file.categories or []
+    empty = [each for each in listed if key(each.id) not in used and _BACKGROUND.fullmatch(_name(each))]
+    findings.group("note", source, [each.name for each in empty], "name", "with no annotations", "Not a class.")
+    return [each for each in listed if each not in empty]
+
+
+def _used_categories(annotations: Sequence[_Annotation]) -> set[Id]:
+    return {key(id) for id in {annotation.category_id for annotation in annotations} if id is not None}
+
+
+def _classes(
+    listed: list[_Category], annotations: Sequence[_Annotation], source: str, findings: Findings
+) -> tuple[tuple[str, ...], tuple[tuple[Id, str], ...]]:
+    """The class names in order of id, and the categories that stand for them."""
+    used = _used_categories(annotations)
+    children = Counter(str(category.supercategory) for category in listed)
+
+    def is_heading(category: _Category) -> bool:
+        others = children[str(category.name)] - (category.supercategory == category.name)
+        return category.name is not None and key(category.id) not in used and others > 0
+
+    headings = [category.name for category in listed if is_heading(category)]
+    findings.group("note", source, headings, "name", "used only as a supercategory", "Not counted as a class.")
+    categories = tuple(dict.fromkeys((category.id, _name(category)) for category in listed if not is_heading(category)))
+    names = defaultdict(set)
+    for id, name in categories:
+        names[key(id)].add(name)
+    clashes = [f"{id}: {' and '.join(sorted(some))}" for id, some in names.items() if len(some) > 1]
+    findings.group("error", source, clashes, "id", "given to several categories", "Give each an id of its own.")
+    merged = [name for name, count in Counter(chain.from_iterable(names.values())).items() if count > 1]
+    findings.group("warning", source, merged, "name", "given to several categories", "Each name is one class.")
+    by_id = sorted(categories, key=lambda category: sort_key(category[0]))
+    return tuple(dict.fromkeys(name for _, name in by_id)), categories
+
+
+def _name(category: _Category) -> str:
+    written = "" if category.name is None else unicodedata.normalize("NFC", str(category.name)).strip()
+    return written or str(key(category.id))
+
+
+def _objects(
+    annotations: Sequence[_Annotation], image_places: dict[Id, int], labels: dict[Id, int], with_masks: bool
+) -> Objects:
+    boxes = boxes_of([annotation.bbox for annotation in annotations])
+    areas = _numbers([annotation.area for annotation in annotations])
+    masks = [annotation.segmentation for annotation in annotations] if with_masks else []
+    return Objects(
+        ids=np.array([f"no. {n}" if each.id is None else str(each.id) for n, each in enumerate(annotations, 1)], TEXT),
+        images=look_up([annotation.image_id for annotation in annotations], image_places),
+        labels=look_up([annotation.category_id for annotation in annotations], labels),
+        boxes_xywh=boxes,
+        areas=areas,
+        is_crowd=_numbers([annotation.iscrowd for annotation in annotations]) > 0,
+        is_ignored=_numbers([annotation.ignore for annotation in annotations]) > 0,
+        masks=Ragged.of(np.frombuffer(b"".join(masks), np.uint8), [len(mask) for mask in masks] or [0] * len(boxes)),
+    )
+
+
+def _report_strays(annotations: Sequence[_Annotation], objects: Objects, source: str, findings: Findings) -> None:
+    listed = objects.images >= 0
+    findings.group("warning", source, objects.ids[~listed], "annotation", "on an image that is not listed", "Left out.")
+    strays = [annotations[place] for place in np.flatnonzero(listed & (objects.labels < 0)).tolist()]
+    unnamed = [stray.id for stray in strays if stray.category_id is None]
+    findings.group(
+        "error",
+        source,
+        unnamed,
+        "annotation",
+        "with no `category_id`",
+        "Give every object a class, listed in `categories`, and export again.",
+    )
+    unlisted = list(dict.fromkeys(stray.category_id for stray in strays if stray.category_id is not None))
+    findings.group(
+        "error",
+        source,
+        unlisted,
+        "`category_id` value",
+        "missing from `categories`",
+        "List each there, or remove its annotations.",
+    )
+    if repeats := len(annotations) - len(set(ids := [each.id for each in annotations]) - {None}) - ids.count(None):
+        findings.add(
+            "note",
+            source,
+            f"{repeats:,} of its annotation ids are duplicates. All are kept: no result depends on them.",
+        )

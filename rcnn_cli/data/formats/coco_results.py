@@ -1,0 +1,61 @@
+"""Detections on a whole data set, and the rows that COCO's results file has for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rcnn_cli.data.dataset import Array, Dataset, Id, Table
+from rcnn_cli.data.segmentation import Rle
+
+DETECTIONS = "detections.json"
+
+
+@dataclass(frozen=True)
+class Results(Table):
+    images: Array  # rows of the data set's `Images`
+    labels: Array
+    boxes_xywh: Array  # in the annotation file's coordinates
+    scores: Array
+    areas: Array  # which size range a false detection counts against
+    masks: Array  # the counts of a compressed RLE the size of the image's frame, or empty text
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def ranks(self, groups: Array) -> Array:
+        """Each detection's place by score, from 0, among those with its value of `groups`."""
+        order = np.lexsort((-self.scores, groups))
+        ranks = np.empty(len(order), np.int64)
+        ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+        return ranks
+
+    def rles(self, frames: Array) -> list[dict[str, Any]]:
+        sizes = frames.round().astype(int)[self.images, ::-1].tolist()
+        return [{"size": size, "counts": counts} for size, counts in zip(sizes, self.masks.tolist())]
+
+
+class Result(msgspec.Struct, gc=False, omit_defaults=True):
+    image_id: Id
+    category_id: Id
+    score: float
+    bbox: tuple[float | None, ...] | None = None
+    segmentation: Rle | list[list[float]] | None = None
+
+
+def encode_results(results: Results, dataset: Dataset) -> bytes:
+    """With the annotation file's own ids. A class that it has no id for is left out."""
+    by_name = dataset.category_ids()
+    category_ids = [None, *(by_name.get(name) for name in dataset.classes)]
+    image_ids = dataset.images.own_ids()
+    columns = (results.images.tolist(), results.labels.tolist(), results.scores.tolist(), results.boxes_xywh.tolist())
+    masks: Sequence[Any] = results.rles(dataset.images.frames) if results.masks.any() else [None] * len(results)
+    return msgspec.json.encode(
+        [
+            Result(image_ids[image], category, score, box, mask)
+            for image, label, score, box, mask in zip(*columns, masks)
+            if (category := category_ids[label]) is not None
+        ]
+    )

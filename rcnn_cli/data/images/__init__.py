@@ -1,0 +1,1 @@
+"""Decoding image files, arrays and tensors into 8-bit RGB."""

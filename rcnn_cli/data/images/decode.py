@@ -1,0 +1,237 @@
+"""Picture files as 8-bit RGB."""
+
+import hashlib
+import os
+import re
+import sys
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
+
+from rcnn_cli.data.dataset import Array
+from rcnn_cli.data.images.bit_depth import PixelRange, extent_of, fits_sixteen_bits, range_for, to_eight_bits
+
+AnyPath = str | bytes | Path
+MAX_PIXELS = 178_000_000  # just under Pillow's own limit
+JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")  # these have 8 bits and one page, so need not be opened to learn that
+SUFFIXES = {*JPEG_SUFFIXES, ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".avif", ".ppm", ".pgm", ".jp2"}
+# Pillow knows more, but opens some of them by running another program.
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "PPM", "JPEG2000")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+_UNDOING = {6: 8, 8: 6}  # every other turn undoes itself
+_DEEP_MODES = ("I", "F")
+# Pillow keeps only the high byte of 16-bit colour. Told that the bytes are in the other order, it keeps the low one.
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
+_OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # of damaged tags
+
+
+class PictureError(Exception):
+    """A picture cannot be read. The message is the reason."""
+
+
+class PictureTooLarge(PictureError):
+    def __str__(self) -> str:
+        return f"it has over {MAX_PIXELS:,} pixels"
+
+
+class Picture(Struct, frozen=True):
+    image: Image.Image  # RGB, and possibly smaller than `size`
+    size: tuple[int, int]
+    orientation: int  # the EXIF tag, whether or not it was applied
+    levels: Array | None = None  # [H, W, 1 or 3] as in the file, if that has more than 8 bits
+
+    @property
+    def is_deep(self) -> bool:
+        return self.levels is not None
+
+    def digest(self) -> int:
+        """Of the pixels, whatever range they are read with. Runs store it, so it must stay the same."""
+        image: Image.Image | Array = self.image
+        if (levels := self.levels) is not None:
+            image = as_image(to_eight_bits(levels, ())) if fits_sixteen_bits(levels) else levels
+        return int.from_bytes(hashlib.sha1(image.tobytes(), usedforsecurity=False).digest()[:8])
+
+
+def is_quarter_turn(orientation: int) -> bool:
+    return orientation >= 5
+
+
+def read_picture(
+    path: AnyPath, upright: bool = True, least_side: int | None = None, pixel_range: PixelRange | None = None
+) -> Picture:
+    """Decode a file's first page.
+
+    A JPEG is decoded at a half, quarter or eighth of its size if that leaves `least_side` a side. A network must be
+    given its model's `pixel_range`. Without one, a deep picture is stretched over its own levels, to be looked at.
+    """
+    with closing(read_pages(path, [0], upright, least_side, pixel_range)) as pages:
+        return next(pages)
+
+
+def read_pages(
+    path: AnyPath,
+    pages: Iterable[int],
+    upright: bool = True,
+    least_side: int | None = None,
+    pixel_range: PixelRange | None = None,
+) -> Generator[Picture, None, None]:
+    """As `read_picture`, for each of `pages` in turn."""
+    with ExitStack() as files:
+        image = files.enter_context(_opened(path))
+        second = None  # the same file, for the low bytes of 16-bit colour
+        for page in pages:
+            image.seek(page)
+            if not _has_deep_colour(image):
+                picture = as_picture(image, upright, least_side, pixel_range)
+                is_reused = picture.image is image and getattr(image, "is_animated", False)  # by the next page
+                yield replace(picture, image=image.copy()) if is_reused else picture
+                continue
+            second = second or files.enter_context(_opened(path))
+            second.seek(page)
+            second.tile = [tile._replace(args=_in_other_byte_order(tile.args)) for tile in second.tile]
+            high, low = as_picture(image, upright), as_picture(second, upright)
+            levels = np.asarray(high.image, np.uint16) << 8 | np.asarray(low.image)
+            yield deep_picture(levels, pixel_range, high.orientation)
+
+
+def page_numbers(path: AnyPath) -> Iterator[int]:
+    """The pages or frames that are pictures in their own right: not a TIFF's overviews, or a photograph's depth map.
+
+    They end with the first that is damaged, so that whoever reads it hears why.
+    """
+    yield (page := 0)
+    try:
+        with _opened(path) as image, suppress(EOFError):
+            while image.format != "MPO" and getattr(image, "is_animated", False):
+                image.seek(page := page + 1)
+                if not _is_overview(image):
+                    yield page
+    except PictureError:
+        yield from [page] if page else []
+
+
+def has_pages(path: AnyPath) -> bool:
+    """Whether there is more to a file than `read_picture` gives."""
+    return any(page_numbers(path))
+
+
+def read_levels(path: AnyPath) -> Array | None:
+    """The levels of a deep picture. Any other is not even decoded."""
+    with _opened(path) as image:
+        is_deep = image.mode.startswith(_DEEP_MODES) or _has_deep_colour(image)
+    return read_picture(path).levels if is_deep else None
+
+
+@contextmanager
+def _opened(path: AnyPath) -> Iterator[ImageFile.ImageFile]:
+    # Given a name and not a file, Pillow before 13 maps an uncompressed TIFF into memory, and garbles a turned one.
+    with decoding(), Path(os.fsdecode(path)).open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+        yield image
+
+
+def _is_overview(image: Image.Image) -> bool:
+    """Whether a TIFF's page is a smaller copy of another, or its transparency mask."""
+    is_tiff = isinstance(image, TiffImagePlugin.TiffImageFile)
+    return is_tiff and bool(image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 0b101)
+
+
+def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
+    """Only until it is loaded. A tile's arguments are the layout of its bytes, or start with that."""
+    arguments = image.tile[0].args if image.tile else None
+    return bool(_DEEP_COLOUR.fullmatch(str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)))
+
+
+def _in_other_byte_order(arguments: Any) -> Any:
+    if isinstance(arguments, tuple):
+        return (_in_other_byte_order(arguments[0]), *arguments[1:])
+    return arguments[:-1] + _OTHER_ORDER[arguments[-1]]
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Whatever Pillow raises within is a `PictureError`. Its decoders agree on no type for a damaged file."""
+    try:
+        yield
+    except (PictureError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise PictureTooLarge from error
+    except UnidentifiedImageError as error:
+        raise PictureError("it is not a picture of a known format") from error
+    except Exception as error:
+        raise PictureError(getattr(error, "strerror", None) or str(error) or "it is damaged") from error
+
+
+def _orientation(image: Image.Image) -> int:
+    """A viewer shows a picture whose tags are damaged as it is stored."""
+    try:
+        tag = image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:
+        return 1
+    return int(tag) if tag in _TURNS else 1
+
+
+def as_picture(
+    image: Image.Image, upright: bool = True, least_side: int | None = None, pixel_range: PixelRange | None = None
+) -> Picture:
+    if image.width * image.height > MAX_PIXELS:
+        raise PictureTooLarge
+    size = image.size
+    if least_side:
+        image.draft(None, (least_side, least_side))
+    if image.format == "TIFF":  # which Pillow turns as it loads, and then drops the tag
+        orientation = _orientation(image)
+        image.load()
+        size = image.size
+        turn = 1 if upright else _UNDOING.get(orientation, orientation)
+    else:
+        image.load()
+        orientation = _orientation(image)
+        turn = orientation if upright else 1
+    if turn in _TURNS:
+        image = image.transpose(_TURNS[turn])
+    if image.mode.startswith(_DEEP_MODES):
+        return deep_picture(np.asarray(image)[..., None], pixel_range, orientation)
+    return Picture(_as_rgb(image), (size[1], size[0]) if is_quarter_turn(turn) else size, orientation)
+
+
+def deep_picture(levels: Array, pixel_range: PixelRange | None, orientation: int = 1) -> Picture:
+    """From `levels` [H, W, 1 or 3]. Pillow's own conversion would clip them at 255."""
+    if pixel_range is None:
+        pixel_range = range_for([extent_of(levels)])
+    if not pixel_range and not fits_sixteen_bits(levels):
+        raise PictureError(
+            "its pixels are not whole numbers from 0 to 65535, so their range is unknown. PIXEL_RANGE can give it"
+        )
+    image = as_image(to_eight_bits(levels, pixel_range))
+    return Picture(image, image.size, orientation, levels)
+
+
+def as_image(pixels: Array) -> Image.Image:
+    """uint8 [H, W, 1 or 3] as RGB."""
+    return _as_rgb(Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]))
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "RGB":
+        return image
+    return (image.convert("RGBA") if image.has_transparency_data else image).convert("RGB")

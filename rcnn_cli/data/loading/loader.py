@@ -1,0 +1,124 @@
+"""Making batches in other processes while the model runs."""
+
+import gc
+import itertools
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.loading.collate import Packed, pack
+from rcnn_cli.data.loading.examples import Example, Slot
+from rcnn_cli.data.loading.sampler import Plan
+from rcnn_cli.messages import RunError, first_few
+
+Load = Callable[[Dataset, Slot, Config], Example]
+_AHEAD = 2  # batches a worker
+_SHARED_MEMORY = Path("/dev/shm")
+
+
+class _Packer(data.Dataset[Packed | RunError]):
+    def __init__(self, dataset: Dataset, load: Load, config: Config) -> None:
+        self.dataset, self.load, self.config = dataset, load, config
+
+    def __getitem__(self, plan: Plan) -> Packed | RunError:
+        try:
+            return pack([self.load(self.dataset, slot, self.config) for slot in plan.slots], plan.canvas)
+        except RunError as error:
+            return error  # if raised, it would arrive wrapped in the worker's traceback
+
+
+def load_batches(
+    dataset: Dataset, plans: Iterable[Plan], load: Load, config: Config, workers: int
+) -> Generator[Packed, None, None]:
+    """The batch of each plan, in order. Closing the generator ends the workers."""
+    asked, awaited = itertools.tee(plans)
+    loader = data.DataLoader(
+        _Packer(dataset, load, config),
+        batch_size=None,
+        sampler=asked,
+        num_workers=workers,
+        collate_fn=_Parcel,
+        worker_init_fn=_follow_parent,
+        prefetch_factor=_AHEAD if workers else None,
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,  # they share the data set
+        generator=torch.Generator(),
+    )
+    gc.freeze()  # or a forked worker might collect its parent's garbage, and free a GPU's memory that it cannot reach
+    parcels = iter(loader)
+    gc.unfreeze()
+    if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
+        # PyTorch's handler reports a dead worker wherever the main thread is, which could be halfway through an update.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        for plan in awaited:
+            try:
+                parcel = next(parcels)
+            except (RuntimeError, OSError, EOFError) as error:
+                names = first_few([dataset.images.names[slot.image] for slot in plan.slots])
+                raise RunError(
+                    f"A process that loads images died before it delivered {names}: {error}. It may have run out of "
+                    "memory; DATA_LOADER.NUM_THREADS 0 loads them in the main process."
+                ) from None
+            yield parcel.opened()
+    finally:
+        del parcels
+
+
+class _Parcel:
+    """A worker's result on its way. Tensors travel through shared memory, and arrays through a pipe, which is slower.
+
+    Docker gives a container 64 MB of shared memory, and a process that overruns it is killed.
+    """
+
+    def __init__(self, content: Any) -> None:
+        self.content: Packed | RunError = content
+        self.arrays = []
+        if isinstance(content, Packed) and (worker := data.get_worker_info()) and _SHARED_MEMORY.exists():
+            in_flight = sum(picture.nbytes for picture in content.pictures) * worker.num_workers * _AHEAD
+            if shutil.disk_usage(_SHARED_MEMORY).free < max(8 * in_flight, 256 << 20):
+                self.arrays = [picture.numpy() for picture in content.pictures]
+                self.content = content._replace(pictures=[])
+
+    def opened(self) -> Packed:
+        if isinstance(self.content, RunError):
+            raise self.content
+        return self.content._replace(pictures=self.content.pictures or list(map(torch.from_numpy, self.arrays)))
+
+
+def _follow_parent(_: int) -> None:
+    """Leave signals from the terminal to the parent, which has a state to save, and end when it does."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+    end_with_parent()
+
+
+def end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+
+    def wait() -> None:
+        if parent is not None:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def worker_count(config: Config, device: torch.device, processes: int = 1) -> int:
+    """A GPU takes as many images as the cores can decode. A model on the CPU needs those cores itself."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    most = config.DATA_LOADER.NUM_THREADS
+    if most < 0:
+        most = 4 if device.type == "cpu" else 16
+    return max(0, min(most, cores // processes - 1))

@@ -1,0 +1,94 @@
+"""Copying a batch to the device, which then resizes, normalises and pads its images."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Array
+from rcnn_cli.data.loading.collate import Packed
+from rcnn_cli.data.loading.transforms import interpolate
+from rcnn_cli.structures import Batch
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # which is from another pool than the stream that graphs run on
+
+
+class Feeder:
+    """Sends a packed batch to the device, which enlarges, normalises and pads the pictures."""
+
+    def __init__(
+        self, config: Config, device: torch.device, dtype: torch.dtype = torch.float32, in_triton: bool = False
+    ) -> None:
+        self.device, self.dtype, self.rule = device, dtype, config.conventions.resize
+        self.in_triton = in_triton
+        self.is_bgr = config.PIXEL_ORDER == "BGR"
+        self.mean = torch.tensor(config.PIXEL_MEANS[0][0], dtype=torch.float32, device=device)
+        self.std = torch.tensor(config.PIXEL_STDS, dtype=torch.float32, device=device)
+
+    def __call__(self, packed: Packed) -> Batch:
+        canvas = torch.empty(len(packed.pictures), *packed.canvas[::-1], 3, dtype=self.dtype, device=self.device)
+        rest = (self._fill_in_triton if self.in_triton else self._fill)(canvas, packed)
+        return Batch(canvas.permute(0, 3, 1, 2), *rest)
+
+    def _fill(self, canvas: Tensor, packed: Packed) -> list[Tensor]:
+        """Draw the pictures on `canvas` [B, H, W, 3]. Gives the batch's other fields, on the device."""
+        _, sent = self._send([*packed.pictures, *map(torch.from_numpy, packed.rest)])
+        for place, picture, is_resized, to in zip(canvas.zero_(), sent, packed.are_resized, packed.fits):
+            picture = picture.flip(2) if self.is_bgr else picture
+            picture = picture if is_resized else interpolate(picture, to, self.rule)
+            torch.div(picture - self.mean, self.std, out=place[: len(picture), : picture.shape[1]])
+        return sent[len(canvas) :]
+
+    def _fill_in_triton(self, canvas: Tensor, packed: Packed) -> list[Tensor]:
+        from rcnn_cli.ops.fast.canvas_triton import fill  # not every platform has Triton
+
+        sources = [
+            [start, picture.itemsize, picture.shape[1], picture.shape[0], *to.size.tolist()]
+            for start, picture, to in zip(_starts(packed.pictures), packed.pictures, packed.fits)
+        ]
+        steps = [np.ones(2) if done else 1 / to.scale for done, to in zip(packed.are_resized, packed.fits)]
+        arrays = [np.array(sources, np.int64), np.array(steps, np.float32), *packed.rest]
+        whole, sent = self._send([*packed.pictures, *map(torch.from_numpy, arrays)])
+        where, apart, *rest = sent[len(canvas) :]
+        fill(canvas, whole, where, apart, self.mean, self.std, self.is_bgr, self.rule == "eight_bit")
+        return rest
+
+    def _send(self, tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """In one copy. Gives all the bytes on the device, and each tensor as a view of them."""
+        starts = _starts(tensors)
+
+        def views(whole: Tensor) -> list[Tensor]:
+            return [whole[at : at + each.nbytes].view(each.dtype).view(each.shape) for at, each in zip(starts, tensors)]
+
+        on_gpu = self.device.type == "cuda"
+        staged = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=on_gpu)
+        for place, tensor in zip(views(staged), tensors):
+            place.copy_(tensor)
+        whole = self._beside_the_step(staged) if on_gpu else staged.to(self.device)
+        return whole, views(whole)
+
+    def _beside_the_step(self, pinned: Tensor) -> Tensor:
+        """From pinned memory and on a stream of its own, the copy overlaps the step before."""
+        stream, main = _copying_stream(self.device), torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(stream):
+            sent = pinned.to(self.device, non_blocking=True)
+        main.wait_stream(stream)
+        sent.record_stream(main)
+        return sent
+
+    def shown(self, pixels: Tensor) -> Array:
+        """Network input [3, H, W] as an RGB picture again."""
+        picture = (pixels.permute(1, 2, 0) * self.std + self.mean).round().clamp(0, 255).byte()
+        return (picture.flip(2) if self.is_bgr else picture).cpu().numpy()
+
+
+def _starts(tensors: Sequence[Tensor]) -> list[int]:
+    """Where each begins, and the last ends, when they lie in one buffer at the alignment that kernels like."""
+    return [0, *accumulate(-(-tensor.nbytes // 256) * 256 for tensor in tensors)]

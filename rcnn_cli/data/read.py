@@ -1,0 +1,66 @@
+"""From a config's data sets to checked `Dataset`s, as annotated."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.checks.boxes import check_boxes
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.checks.images import check_images
+from rcnn_cli.data.checks.masks import check_masks
+from rcnn_cli.data.dataset import Dataset, union
+from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.data.formats.proposals import with_proposals
+from rcnn_cli.data.sources.image_folders import find_pictures
+from rcnn_cli.data.sources.locate import NO_DATA, Role, source_of
+from rcnn_cli.messages import InputError, first_few
+
+Pictures = Literal["needed", "if present"]
+Reader = Callable[[Config, Role, int, Findings], Dataset]  # such as `read_checked`
+
+
+def read_checked(
+    config: Config, role: Role, index: int, findings: Findings, pictures: Pictures = "needed", literal: bool = False
+) -> Dataset:
+    """One entry of `TRAIN.DATASETS` or `TEST.DATASETS`. For `literal`, see `read_coco`."""
+    section = config.TRAIN if role == "TRAIN" else config.TEST
+    source = source_of(section.DATASETS[index], config, role)
+    with_masks = config.MODEL.MASK_ON and pictures == "needed"
+    dataset = read_coco(source.annotations, findings, with_masks, literal)
+    if config.stored_proposals and pictures == "needed":
+        if len(section.PROPOSAL_FILES) != len(section.DATASETS):
+            raise InputError(
+                f"{role}.PROPOSAL_FILES needs one file for each of {role}.DATASETS, because with neither "
+                "MODEL.FASTER_RCNN nor RETINANET.RETINANET_ON the model is Fast R-CNN. "
+                "`rcnn eval` of an RPN writes them."
+            )
+        dataset = with_proposals(dataset, section.PROPOSAL_FILES[index])
+    # Even where only the boxes matter, the pictures can change how they are read, and give sizes that the file lacks.
+    if (
+        pictures == "needed"
+        or not dataset.images.sizes.all()
+        or all(find_pictures(source, dataset.images.names.tolist())[1])
+    ):
+        dataset = check_images(dataset, source, config.EXIF, role, findings)
+    dataset = check_boxes(dataset, findings)
+    return check_masks(dataset, findings) if with_masks else dataset
+
+
+def read_training_files(
+    config: Config, findings: Findings, pictures: Pictures = "needed", literal: bool = False
+) -> Dataset:
+    """All of `TRAIN.DATASETS` as one."""
+    if not config.TRAIN.DATASETS:
+        raise InputError(NO_DATA)
+    parts = range(len(config.TRAIN.DATASETS))
+    return union([read_checked(config, "TRAIN", index, findings, pictures, literal) for index in parts])
+
+
+def labelled_as(dataset: Dataset, classes: Sequence[str], owner: str, findings: Findings) -> Dataset:
+    """`dataset` with the labels of `classes`, matched by name."""
+    known = set(classes)
+    unknown = [name for name in dataset.annotated_classes() if name not in known]
+    fix = f"Classes are matched by name, and those of {owner} are {first_few(classes, 12)}."
+    findings.group("error", dataset.source, unknown, "annotated class", f"that {owner} lacks", fix)
+    dataset = dataset.with_classes(classes)
+    return dataset.with_objects(dataset.objects.labels > 0)

@@ -1,0 +1,1 @@
+"""Finding a data set's annotation files and image folders."""

@@ -1,0 +1,1 @@
+"""Which images train and which validate. assign.py decides, with the help of the other files."""

@@ -1,0 +1,35 @@
+"""Checksums of data sets, by which a run notices that its data is no longer the same."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from rcnn_cli.data.dataset import Array, Dataset
+from rcnn_cli.data.formats.coco import key
+from rcnn_cli.messages import counted
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Equal for equal pictures and annotations, wherever they lie."""
+    images, objects = dataset.images, dataset.objects
+    categories = sorted((name, str(key(id)).removesuffix(".0")) for id, name in dataset.categories)
+    more = (images.contents, objects.areas, images.is_federated, *images.absent.flat(), *images.incomplete.flat())
+    return _described(dataset, (dataset.classes, categories), more)
+
+
+def coarse_fingerprint(dataset: Dataset) -> str:
+    """The one that runs with no stored split have. It leaves out orientation, areas and category ids."""
+    return _described(dataset, dataset.classes, ())
+
+
+def _described(dataset: Dataset, names: object, more: Iterable[Array]) -> str:
+    images, objects = dataset.images, dataset.objects
+    digest = hashlib.sha256(repr(names).encode())
+    for column in (
+        *(images.digests, images.sizes, images.upright, images.box_scales),
+        *(objects.images, objects.labels, objects.boxes_xywh, objects.is_crowd),
+        *(objects.masks.values, images.proposals.values, *more),
+    ):
+        digest.update(np.ascontiguousarray(column).data)
+    return f"{counted(len(images), 'image')}, {counted(len(objects), 'box')}, checksum {digest.hexdigest()[:16]}"

@@ -1,0 +1,151 @@
+"""Finding images so alike that a model trained on one has in effect seen the other.
+
+A grouping is an array [I] that gives each image the row of the first image of its group.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rcnn_cli.data.dataset import TEXT, Array, Images
+from rcnn_cli.data.file_names import path_parts, words
+
+# Correlations of thumbnails. A copy that was resized, brightened or cropped by 2% reaches the first. Photographs of
+# different scenes stay under the second, and frames a second or two apart typically pass the third.
+_NEAR_DUPLICATE, _NEXT_FRAME, _TYPICAL_OF_A_CLIP = 0.97, 0.9, 0.6
+_TINT_TOLERANCE = 8  # of 255
+_SORTS, _NEIGHBOURS = 24, 4
+_CLIP_WORDS = {"frame", "frames", "clip", "video", "vid", "seq", "sequence", "mp", "mov", "avi", "mkv", "webm"}
+_ENDING = re.compile(r"([_-](jpe?g|png|bmp|webp|tiff?))?\.rf\..*|\.[a-z0-9]+$", re.IGNORECASE)
+# What comes before a frame's number, the number, and the rest. VoTT counts seconds, and `leftImg8bit` is only a word.
+_SECONDS = re.compile(r"(.*#t=)([0-9]+)(.*)")
+_FRAME = re.compile(r"(.*?)(?<![0-9])([0-9]+)([^0-9/]*|[^0-9/]*[a-z][0-9]+[a-z]+)", re.DOTALL)
+_UPLOAD = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]*$)")  # Label Studio's random prefix
+
+
+def source_names(images: Images) -> list[str]:
+    """Each name without its extension. Roboflow's augmented copies, `NAME_jpg.rf.HASH.jpg`, all give NAME."""
+    return [_ENDING.sub("", "/".join(path_parts(name)), count=1) for name in images.names.tolist()]
+
+
+def grouped(keys: Sequence[object] | Array) -> Array:
+    """The grouping by equal keys."""
+    first: dict[object, int] = {}
+    return np.array([first.setdefault(key, row) for row, key in enumerate(keys)], np.int64)
+
+
+def linked(groups: Array, left: Array, right: Array) -> Array:
+    """`groups`, with that of each image of `left` merged with that of its partner in `right`."""
+    groups = groups.copy()
+    while (apart := groups[left] != groups[right]).any():
+        ends = groups[left[apart]], groups[right[apart]]
+        np.minimum.at(groups, np.maximum(*ends), np.minimum(*ends))
+        while ((shorter := groups[groups]) != groups).any():
+            groups = shorter
+    return groups
+
+
+def merged(groups: Array, others: Array) -> Array:
+    return linked(groups, np.arange(len(groups)), others)
+
+
+def identical(images: Images) -> Array:
+    """The grouping by equal pixels. A picture that was not read is like no other."""
+    return np.where(images.contents == 0, np.arange(len(images)), grouped(images.contents.tolist()))
+
+
+class Looks(NamedTuple):
+    """What is compared of each picture. Neither part depends on its brightness."""
+
+    patterns: Array  # [I, D]: the thumbnail less its mean colour, as a unit vector; zero for a blank picture
+    tints: Array  # [I, 3]: the mean colour less its grey
+
+    @classmethod
+    def of(cls, thumbnails: Array) -> "Looks":
+        colours = thumbnails.mean((1, 2), np.float32)
+        patterns = (thumbnails - colours[:, None, None]).reshape(len(thumbnails), np.prod(thumbnails.shape[1:]))
+        patterns /= np.linalg.norm(patterns, axis=1, keepdims=True).clip(min=1e-3)
+        return cls(patterns, colours - colours.mean(1, keepdims=True))
+
+    def at(self, rows: Array | slice) -> "Looks":
+        return Looks(self.patterns[rows], self.tints[rows])
+
+    def likeness(self, step: int = 1) -> Array:
+        """The correlation of each picture with the one `step` rows on; 0 if their tints differ."""
+        same_tint = np.abs(self.tints[step:] - self.tints[:-step]).max(1) <= _TINT_TOLERANCE
+        return np.asarray(np.einsum("id,id->i", self.patterns[step:], self.patterns[:-step]) * same_tint)
+
+
+def near_duplicates(images: Images) -> Array:
+    """The grouping of pictures that look the same, mirrored or not, in O(I log I) time.
+
+    This is locality-sensitive hashing (Charikar 2002). Pictures are sorted by the sides of random planes that they lie
+    on, which brings similar ones together, and each is compared with only the next few. Other planes then give a missed
+    pair another chance.
+    """
+    count, groups = len(images), identical(images)
+    looks = Looks.of(np.concatenate([images.thumbnails, images.thumbnails[:, :, ::-1]]))
+    rng = np.random.default_rng(0)
+    for _ in range(_SORTS):
+        planes = rng.standard_normal((looks.patterns.shape[1], 64), np.float32)
+        order = np.argsort(np.packbits(looks.patterns @ planes > 0, axis=1).view(">u8")[:, 0], kind="stable")
+        in_order, rows = looks.at(order), order % max(1, count)
+        for step in range(1, _NEIGHBOURS + 1):
+            alike = in_order.likeness(step) >= _NEAR_DUPLICATE
+            groups = linked(groups, rows[step:][alike], rows[:-step][alike])
+    return groups
+
+
+def sequences(sources: Sequence[str]) -> dict[str, Array]:
+    """The rows of the names that are alike up to their last number, in its order, under the part that they share."""
+    if any(not upload[0][:-1].isdigit() for upload in map(_UPLOAD.search, sources) if upload):  # or they are dates
+        sources = [_UPLOAD.sub("", source) for source in sources]
+    numbered: dict[str, list[tuple[int, str, str, int]]] = {}
+    for row, source in enumerate(sources):
+        if frame := _SECONDS.fullmatch(source) or _FRAME.fullmatch(source):
+            prefix, number, rest = frame[1], frame[2].lstrip("0"), frame[3]
+            numbered.setdefault(prefix, []).append((len(number), number, rest, row))
+    return {prefix: np.array([row for *_, row in sorted(rows)]) for prefix, rows in numbered.items()}
+
+
+class Kinship(NamedTuple):
+    groups: Array
+    families: list[str]  # for each image, a name that it shares with those of its relatives that their names show
+
+
+def kinships(images: Images) -> list[Kinship]:
+    """Ever narrower ideas of who is related: frames of a clip, then pictures that look alike, then only copies."""
+    sources = source_names(images)
+    copies = merged(identical(images), grouped(sources))
+    looks = Looks.of(images.thumbnails)
+    numbered = sequences(sources)
+    alike = merged(copies, near_duplicates(images))
+    steps, left, right = {}, [np.zeros(0, int)], [np.zeros(0, int)]
+    for prefix, rows in numbered.items():
+        likeness = looks.at(rows).likeness()
+        steps[prefix] = likeness[copies[rows[1:]] != copies[rows[:-1]]]
+        left.append(rows[1:][likeness >= _NEXT_FRAME])
+        right.append(rows[:-1][likeness >= _NEXT_FRAME])
+    alike = linked(alike, np.concatenate(left), np.concatenate(right))
+    families = np.array(sources, TEXT)
+    for prefix in _clips(steps):
+        families[numbered[prefix]] = prefix.replace("/", " ")
+    clips = np.where(images.videos == "", families, "video " + images.videos).tolist()
+    return [Kinship(merged(alike, grouped(clips)), clips), Kinship(alike, sources), Kinship(copies, sources)]
+
+
+def _clips(steps: dict[str, Array]) -> list[str]:
+    """Which sequences are clips, given how alike each one's successive pictures are. If most look so, all are."""
+    verdicts = {
+        prefix: bool(np.median(likeness) >= _TYPICAL_OF_A_CLIP) for prefix, likeness in steps.items() if len(likeness)
+    }
+    all_are = 2 * sum(verdicts.values()) > len(verdicts) > 2
+    return [prefix for prefix in steps if all_are or verdicts.get(prefix) or _names_a_clip(prefix)]
+
+
+def _names_a_clip(prefix: str) -> bool:
+    """`match2_frame_` does, and so does `videos/clip7/`, whose frames have only a number."""
+    folders, _, own = prefix.rpartition("/")
+    return not _CLIP_WORDS.isdisjoint(words(own or folders))

@@ -1,0 +1,82 @@
+"""The split of the run that a command names, whether by its folder, its weights or its config."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rcnn_cli.config.keys import Settings
+from rcnn_cli.config.merge import build, updated
+from rcnn_cli.config.parse import RUN
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.sources.locate import data_settings
+from rcnn_cli.data.splits.assign import Data, read_unsplit_run
+from rcnn_cli.data.splits.fingerprints import coarse_fingerprint, fingerprint
+from rcnn_cli.data.splits.split_file import SPLIT, Split, read_split
+from rcnn_cli.files.paths import expand_home
+from rcnn_cli.files.read import read_json
+from rcnn_cli.messages import InputError, log
+
+Record = dict[str, Any]
+_DATA_KEYS = ("TRAIN.DATASETS", "TEST.DATASETS", "IMAGE_DIR", "DATA_ROOT")
+
+
+def is_run_record(about: Record) -> bool:
+    """Other tools write a run.json too."""
+    return all(isinstance(about.get(part), dict) for part in ("asked", "data", "config"))
+
+
+def run_of(source: str | None) -> Path | None:
+    if source and (path := expand_home(source)).exists():
+        folder = path if path.is_dir() else path.parent
+        folder = folder.parent if folder.name == "snapshots" else folder
+        with suppress(InputError):
+            return folder if is_run_record(_record(folder)) else None
+    return None
+
+
+def _record(run: Path) -> Record:
+    return read_json(run / RUN, Record, "a run's record")
+
+
+def has_split(about: Record) -> bool:
+    """The first release stored only checksums, and chose its validation images anew each time."""
+    return "split" in about
+
+
+def fingerprints(data: Data, about: Record) -> dict[str, str]:
+    """Of the kind that the run of `about` stores."""
+    checksum = fingerprint if has_split(about) else coarse_fingerprint
+    return {"training": checksum(data.train), "validation": checksum(data.val)}
+
+
+def split_of_run(source: str | None, data: Sequence[Path] = (), settings: Settings | None = None) -> Split | None:
+    """None if `source` is no run's, or its split cannot be known. `data` and `settings` are the command's own."""
+    if not (run := run_of(source)):
+        return None
+    if has_split(about := _record(run)):
+        if (run / SPLIT).exists():
+            return read_split(run)
+        log.warning(f"{run} has lost its {SPLIT}, so the images that it was trained on are not known.")
+        return None
+    places = {name: value for name, value in (settings or {}).items() if name in _DATA_KEYS}
+    return _recovered(run, about, data, places)
+
+
+def _recovered(run: Path, about: Record, data: Sequence[Path], places: Settings) -> Split | None:
+    """The split of a run that stored none: chosen again as it was, and proven by the run's checksums."""
+    stored = build(about["config"])
+    if stored.TEST.DATASETS:
+        return None
+    for moved in ({}, data_settings(data) | places):
+        with suppress(InputError):
+            found = read_unsplit_run(updated(stored, moved), Findings())
+            if fingerprints(found, about) == about["data"]:
+                return found.split()
+    if places.get("TEST.DATASETS") or (data and not any(expand_home(path).is_dir() for path in data)):
+        return None  # nothing is to be held out
+    problem = f"{run} stored no list of its validation images, and the data that it was trained on has changed"
+    if not data and "TRAIN.DATASETS" not in places:
+        raise InputError(f"{problem} or moved. Give that data with --data, or a json of images that it has not seen.")
+    log.warning(f"{problem} or is not here. If this is that data, the images held out may be ones that it learnt.")
+    return None

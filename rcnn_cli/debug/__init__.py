@@ -1,0 +1,1 @@
+"""What a model is given to learn from: `check`, `inspect-anchors` and `dump-blobs`."""

@@ -1,0 +1,65 @@
+"""What is in a data set, as the figures and the contact sheet that `rcnn check` gives."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.images.decode import PictureError, read_picture
+from rcnn_cli.data.segmentation import parse_mask, small_mask
+from rcnn_cli.debug.anchor_coverage import resized_boxes
+from rcnn_cli.debug.anchor_summary import SIZES, size_classes
+from rcnn_cli.report.drawing import WHITE, Drawing, class_colour, legible, sheet
+
+_ON_SHEET, _SIDE = 16, 400
+_MOST_DRAWN = 300  # of one image's objects
+
+
+def describe_data(dataset: Dataset, config: Config) -> dict[str, Any]:
+    objects = dataset.objects
+    by_class = np.bincount(objects.labels[~objects.is_crowd], minlength=len(dataset.classes) + 1)[1:]
+    with_area = dataset.with_objects(objects.boxes_xywh[:, 2:].min(1) > 0)
+    by_size = np.bincount(size_classes(resized_boxes(with_area, config)).clip(0, len(SIZES) - 1), minlength=len(SIZES))
+    return {
+        "images": len(dataset.images),
+        "boxes": int(by_class.sum()),
+        "crowd": int(objects.is_crowd.sum()),
+        "classes": list(dataset.classes),
+        "boxes_by_class": dict(zip(dataset.classes, by_class.tolist())),
+        "boxes_by_size": dict(zip(SIZES, by_size.tolist())),
+    }
+
+
+def contact_sheet(dataset: Dataset) -> Image.Image | None:
+    """Some images with their boxes: one of each class as far as they go, rarest first, and the rest spread evenly."""
+    _, first, counts = np.unique(dataset.objects.labels, return_index=True, return_counts=True)
+    spread = np.linspace(0, len(dataset.images) - 1, min(_ON_SHEET, len(dataset.images))).astype(int)
+    chosen = dict.fromkeys(
+        [*dataset.objects.images[first[np.argsort(counts)]][: _ON_SHEET // 2].tolist(), *spread.tolist()]
+    )
+    panels = []
+    for image in sorted(list(chosen)[:_ON_SHEET]):
+        with suppress(PictureError):
+            panels.append(_annotated(dataset, image))
+    return sheet(panels) if panels else None
+
+
+def _annotated(dataset: Dataset, image: int) -> Image.Image:
+    images = dataset.images
+    objects = dataset.objects_of(image)
+    picture = read_picture(images.paths[image], images.upright[image], _SIDE)
+    drawing = Drawing(picture.image, picture.size, _SIDE, _SIDE)
+    for row in np.flatnonzero(objects.masks.lengths * ~objects.is_crowd)[:_MOST_DRAWN].tolist():
+        mask, extent = small_mask(parse_mask(objects.masks.row(row)))
+        extent = extent * np.tile(images.box_scales[image], 2)
+        drawing.mask(mask > 127, class_colour(objects.labels[row]), extent.tolist())
+    boxes = images.corners(objects.boxes_xywh, image)
+    for box, label, is_crowd in zip(boxes[:_MOST_DRAWN].tolist(), objects.labels.tolist(), objects.is_crowd):
+        drawing.labelled_box(
+            box, label, "crowd" if is_crowd else dataset.classes[label - 1], colour=WHITE if is_crowd else None
+        )
+    drawing.text(0, drawing.image.height - 17, legible(images.names[image][-40:], f"image {image + 1}"))
+    return drawing.image

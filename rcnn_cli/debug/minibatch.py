@@ -1,0 +1,150 @@
+"""One training minibatch, made by the code that training runs, as blobs and as pictures."""
+
+from collections.abc import Iterator
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.loading.collate import pack
+from rcnn_cli.data.loading.examples import training_example
+from rcnn_cli.data.loading.sampler import Plan
+from rcnn_cli.data.loading.to_device import Feeder
+from rcnn_cli.debug import detectron_blobs
+from rcnn_cli.model.anchors import AnchorGrid, field_side
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnAlone
+from rcnn_cli.model.retinanet import retina_targets
+from rcnn_cli.model.roi_heads.mask_head import MaskTargets, mask_targets
+from rcnn_cli.model.roi_heads.targets import RoiTargets, roi_targets
+from rcnn_cli.model.rpn.proposals import stored_proposals
+from rcnn_cli.model.rpn.targets import resized_gt_boxes, rpn_targets
+from rcnn_cli.ops.matching import match
+from rcnn_cli.report.drawing import BLUE, GREEN, RED, WHITE, Drawing, class_colour, sheet
+from rcnn_cli.structures import Proposals
+
+_MOST_DRAWN = 256  # of one kind of box, in one picture
+
+
+class Minibatch:
+    """With `on_field`, anchors cover Detectron's square field. Otherwise they cover the canvas, as in training."""
+
+    @torch.no_grad()
+    def __init__(
+        self, dataset: Dataset, plan: Plan, config: Config, on_field: bool, model: Detector | None = None
+    ) -> None:
+        self.dataset = dataset
+        self.config = config
+        self.feed = Feeder(config, torch.device("cpu"))
+        examples = [training_example(dataset, slot, config) for slot in plan.slots]
+        self.batch = batch = self.feed(pack(examples, plan.canvas))
+        self.blobs = detectron_blobs.input_blobs(batch, config)
+        self.states: Tensor | None = None  # [B, A]: above 0 for a positive anchor, and 0 for a negative one
+        self.sampled: RoiTargets | None = None
+        self.masks: MaskTargets | None = None
+        self.proposals = stored_proposals(batch, config.conventions.offset) if config.stored_proposals else None
+        if not config.stored_proposals:
+            self._add_anchors(plan, on_field)
+            if isinstance(model, FasterRcnn | RpnAlone):
+                self._add_proposals(model)
+        if self.proposals is not None and not config.MODEL.RPN_ONLY:
+            self.sampled = roi_targets(self.proposals, batch, config, match)
+            self.masks = mask_targets(self.sampled, batch, config, match) if config.MODEL.MASK_ON else None
+            self.blobs |= detectron_blobs.head_blobs(self.sampled, self.masks, config)
+
+    def _add_anchors(self, plan: Plan, on_field: bool) -> None:
+        config = self.config
+        batch = self.batch
+        width, height = plan.canvas
+        self.grid = AnchorGrid(config)
+        side = max(field_side(config), width, height)
+        self.anchors = (
+            self.grid(side, side) if on_field and config.conventions.square_field else self.grid(height, width)
+        )
+        if config.RETINANET.RETINANET_ON:
+            dense = retina_targets(self.anchors, batch, config, match)
+            self.states = detectron_blobs.retina_states(dense)
+            self.blobs |= detectron_blobs.retina_blobs(dense, self.anchors, batch, config)
+        else:
+            sparse = rpn_targets(self.anchors, batch, config, match)
+            self.states = detectron_blobs.anchor_states(sparse, self.anchors)
+            self.blobs |= detectron_blobs.roidb_blob(self.dataset, plan, config) | detectron_blobs.rpn_blobs(
+                sparse, self.anchors, config
+            )
+
+    def _add_proposals(self, model: FasterRcnn | RpnAlone) -> None:
+        images = [self.batch.rows(image, image + 1) for image in range(len(self.batch.pixels))]  # to spare memory
+        each = [model.rpn.propose(model.pyramid(image), image, self.config.TRAIN) for image in images]
+        self.proposals = Proposals(*(torch.cat(parts) for parts in zip(*each)))
+        self.blobs |= detectron_blobs.proposal_blobs(self.proposals, self.config)
+
+    def pictures(self) -> Iterator[tuple[str, Image.Image]]:
+        """Each with a name for its file."""
+        for image in range(len(self.batch.pixels)):
+            picture = Image.fromarray(self.feed.shown(self.batch.pixels[image]))
+            drawing = Drawing(picture)
+            picture = picture.point(lambda level: level * 0.6)  # thin lines need a dark ground
+            if self.states is not None:
+                drawing.boxes(_some(self.anchors.boxes[self.states[image] > 0]), GREEN, opacity=170)
+                yield f"image_{image}_levels", self._levels(picture, image, self.states[image])
+            yield f"image_{image}", self._with_named_truth(drawing, image)
+            if self.proposals is not None:
+                yield f"image_{image}_rois", self._rois(picture, image, self.proposals)
+
+    def _gt_boxes(self, image: int) -> list[list[float]]:
+        return resized_gt_boxes(self.batch, self.config)[image][self.batch.gt_valid[image]].tolist()
+
+    def _with_truth(self, panel: Drawing, image: int, title: str) -> Image.Image:
+        panel.boxes(self._gt_boxes(image), WHITE, width=2)
+        panel.text(0, 0, title)
+        return panel.image
+
+    def _with_named_truth(self, drawing: Drawing, image: int) -> Image.Image:
+        boxes = self._gt_boxes(image)
+        drawing.boxes(boxes, WHITE, width=2)
+        for box, label in zip(boxes[:_MOST_DRAWN], self.batch.gt_labels[image].tolist()):
+            drawing.labelled_box(box, label, self.dataset.classes[label - 1], colour=WHITE)
+        return drawing.image
+
+    def _levels(self, picture: Image.Image, image: int, states: Tensor) -> Image.Image:
+        panels, counts = [], self.anchors.counts
+        for level, boxes, some in zip(self.grid.levels, self.anchors.boxes.split(counts), states.split(counts)):
+            panel = Drawing(picture, most=640)
+            panel.boxes(_some(boxes[some == 0]), RED, opacity=120)
+            panel.boxes(_some(boxes[some > 0]), GREEN)
+            title = (
+                f"stride {level.stride}: {(some > 0).sum():,} positive (green), {(some == 0).sum():,} negative (red)"
+            )
+            panels.append(self._with_truth(panel, image, title=title))
+        return sheet(panels)
+
+    def _rois(self, picture: Image.Image, image: int, proposals: Proposals) -> Image.Image:
+        best = proposals.boxes[image][proposals.valid[image]][:100]
+        panel = Drawing(picture, most=640)
+        panel.boxes(best.tolist(), BLUE)
+        panels = [self._with_truth(panel, image, title=f"the first {len(best)} proposals")]
+        if self.sampled is not None:
+            rois = self.sampled.rois[image]
+            labels = self.sampled.labels[image]
+            panel = Drawing(picture, most=640)
+            foreground = labels > 0
+            background = self.sampled.valid[image] & (labels == 0)
+            panel.boxes(_some(rois[background]), RED, opacity=90)
+            panel.boxes(_some(rois[foreground]), GREEN)
+            title = f"sampled: {foreground.sum()} foreground (green), {background.sum()} background (red)"
+            panels.append(self._with_truth(panel, image, title=title))
+        if self.masks is not None:
+            valid = self.masks.valid[image]
+            panel = Drawing(picture, most=640)
+            for roi, label, mask in zip(
+                *(field[image][valid] for field in (self.masks.rois, self.masks.labels, self.masks.masks))
+            ):
+                panel.mask(mask.numpy(), class_colour(int(label)), roi.tolist())
+            panels.append(self._with_truth(panel, image, title="mask targets"))
+        return sheet(panels)
+
+
+def _some(boxes: Tensor) -> list[list[float]]:
+    return boxes[torch.randperm(len(boxes), generator=torch.Generator().manual_seed(0))[:_MOST_DRAWN]].tolist()

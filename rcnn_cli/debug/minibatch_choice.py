@@ -1,0 +1,68 @@
+"""Choosing the images of the minibatch that `dump-blobs` shows."""
+
+import numpy as np
+
+from rcnn_cli.config.merge import Request
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.checks.boxes import with_learnable_objects
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.file_names import match_names
+from rcnn_cli.data.fit_config import fitted_to, with_class_count
+from rcnn_cli.data.formats.coco import key
+from rcnn_cli.data.loading.examples import Slot
+from rcnn_cli.data.loading.sampler import Plan, TrainingOrder
+from rcnn_cli.data.loading.transforms import fit, padded
+from rcnn_cli.data.read import read_training_files
+from rcnn_cli.data.splits.assign import training_set
+from rcnn_cli.data.splits.split_file import Split
+from rcnn_cli.messages import InputError, first_few
+
+
+def pick(
+    config: Config, request: Request, wanted: list[str], iteration: int | None, split: Split | None, is_trained: bool
+) -> tuple[Dataset, Plan, Config]:
+    """The `wanted` images, or an iteration's batch, or with neither the first group that training would see.
+
+    The config is fitted to the data as training would fit it, unless it is that of a model which `is_trained`.
+    """
+    findings = Findings()
+    if wanted:
+        dataset = with_learnable_objects(read_training_files(config, findings), config, findings)
+    else:
+        dataset = training_set(config, findings, split)
+    findings.report()
+    if not len(dataset.images):
+        raise InputError(f"{dataset.source} has no images to train on.")
+    config = with_class_count(config, request, dataset) if is_trained else fitted_to(dataset, config, request)
+    train = config.TRAIN
+    if wanted:
+        scales = np.resize(train.SCALES, len(wanted)).tolist()
+        slots = tuple(
+            Slot(_find(dataset, name), scale, train.MAX_SIZE, seed=config.RNG_SEED + place)
+            for place, (name, scale) in enumerate(zip(wanted, scales))
+        )
+    else:
+        plan = TrainingOrder(dataset.images.sizes, config)(iteration or 0)
+        if iteration is not None:
+            return dataset, plan, config
+        slots = plan.slots[: train.IMS_PER_BATCH]
+    own_sizes = dataset.images.sizes[[slot.image for slot in slots]]
+    sides = np.array([slot.short_side for slot in slots])
+    sizes = fit(own_sizes, sides, train.MAX_SIZE, config.conventions.resize).size
+    width, height = padded(sizes.max(0), config.pad_multiple).tolist()
+    return dataset, Plan(slots, (width, height)), config
+
+
+def _find(dataset: Dataset, wanted: str) -> int:
+    """By id, else by its name, else by the end of its name if only one fits."""
+    names = dataset.images.names.tolist()
+    by_id = [row for row, id in enumerate(dataset.images.own_ids()) if key(id) == key(wanted)]
+    rows = by_id or match_names([wanted], names)[wanted]
+    if len(rows) > 1:
+        raise InputError(f"--image {wanted} could be any of {first_few(dataset.images.names[rows])}.")
+    if not rows:
+        raise InputError(
+            f"--image {wanted} is no id or file name in {dataset.source}, which has {first_few(names, 3)}."
+        )
+    return rows[0]

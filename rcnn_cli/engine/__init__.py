@@ -1,1 +1,0 @@
-"""Running a model: devices, graph capture, the solver, the training loop and inference."""

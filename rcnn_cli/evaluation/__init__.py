@@ -1,0 +1,1 @@
+"""Scoring a model, or a file of detections, on annotated data."""

@@ -1,0 +1,64 @@
+"""Scoring a file of detections, which needs neither a model nor the pictures."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from rcnn_cli.config.merge import Request
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.checks.boxes import check_boxes, for_scoring, warn_of_detection_limit
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.checks.images import with_pictures_at_hand
+from rcnn_cli.data.checks.masks import check_masks
+from rcnn_cli.data.dataset import Dataset, union
+from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.data.formats.coco_results_reader import ResultsFile
+from rcnn_cli.data.sources.locate import Role, source_of
+from rcnn_cli.data.splits.assign import data_and_split, held_out_results, scored_sets
+from rcnn_cli.data.splits.of_run import split_of_run
+from rcnn_cli.data.splits.split_file import read_split
+from rcnn_cli.evaluation.options import ScoringOptions
+from rcnn_cli.messages import InputError, counted, log
+from rcnn_cli.metrics.coco import Figures
+from rcnn_cli.metrics.lvis import detection_limit
+from rcnn_cli.metrics.summary import score_detections
+from rcnn_cli.report.html import write_report
+
+
+def score_file(path: Path, request: Request, options: ScoringOptions, folder: Path) -> Figures:
+    config, findings = request.build(), Findings()
+    if not (options.data or config.TEST.DATASETS or config.TRAIN.DATASETS):
+        raise InputError("Give the annotations to score against with --data.")
+    file = ResultsFile(path)
+    own = split_of_run(options.run, options.data, request.typed)
+    with suppress(InputError):
+        own = own or read_split(path.parent)  # `rcnn eval` leaves it beside its detections
+    sets = scored_sets(config, options.data, request.typed, own, findings, partial(_read, file.has_masks))
+    dataset = union([each.whole for each in sets])
+    with_masks = file.has_masks and bool(dataset.images.sizes.all() and dataset.objects.masks.lengths.any())
+    if file.has_masks and not with_masks:
+        findings.add("note", dataset.source, "it lacks masks or image sizes, so only the detections' boxes are scored.")
+    results = file.on(dataset, findings, with_masks)
+    if sets[0].split:
+        dataset, results = held_out_results(sets[0], results, own is not None, findings)
+    dataset = for_scoring(dataset, findings)
+    limit = detection_limit(dataset, config.TEST.DETECTIONS_PER_IM)
+    warn_of_detection_limit(dataset, limit, findings)
+    findings.report()
+    log.info(f"Scoring {counted(len(dataset.images), 'image')} of {dataset.source}.")
+    scores = score_detections(dataset, results, limit, with_masks, options.official, options.threshold)
+    scored = {"model": path.name} | data_and_split(dataset, held_out=sets[0].split is not None)
+    scores.figures.update(images_per_second=None, scored=scored)
+    write_report(folder, scores)
+    return scores.figures
+
+
+def _read(with_masks: bool, config: Config, role: Role, index: int, findings: Findings) -> Dataset:
+    source = source_of((config.TRAIN if role == "TRAIN" else config.TEST).DATASETS[index], config, role)
+    dataset = check_boxes(read_coco(source.annotations, findings, with_masks), findings)
+    if with_masks and dataset.images.sizes.all():
+        of_masks = Findings()
+        dataset = check_masks(dataset, of_masks)
+        findings.found += [] if of_masks.errors else of_masks.found  # with no masks at all, the boxes are still scored
+    # The report shows the pictures, and a split depends on them.
+    return with_pictures_at_hand(dataset, source, config.EXIF, decode=role == "TRAIN")

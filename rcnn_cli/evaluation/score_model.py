@@ -1,0 +1,116 @@
+"""What `rcnn eval` does with a model: each of its test sets in turn, and then all of them together."""
+
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from rcnn_cli.config.keys import flatten
+from rcnn_cli.config.merge import Request
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.checks.boxes import for_scoring, warn_of_detection_limit
+from rcnn_cli.data.checks.findings import Findings, Level
+from rcnn_cli.data.checks.pixel_range import warn_of_levels
+from rcnn_cli.data.dataset import Dataset, union
+from rcnn_cli.data.formats.coco_results import DETECTIONS, Results
+from rcnn_cli.data.read import labelled_as, read_checked
+from rcnn_cli.data.splits.assign import data_and_split, scored_sets
+from rcnn_cli.data.splits.of_run import run_of, split_of_run
+from rcnn_cli.data.splits.split_file import SPLIT
+from rcnn_cli.evaluation.evaluate import PROPOSALS, evaluate, score_results, write_detections
+from rcnn_cli.evaluation.options import ScoringOptions
+from rcnn_cli.files.outputs import claimed
+from rcnn_cli.files.paths import expand_home
+from rcnn_cli.messages import counted, log
+from rcnn_cli.metrics.coco import Figures
+from rcnn_cli.metrics.summary import Scores, unmet_expectations
+from rcnn_cli.report.html import METRICS, REPORT, write_report
+from rcnn_cli.runtime.device import Hardware, start_runtime
+from rcnn_cli.weights.load import named_after
+from rcnn_cli.weights.load_detector import loaded_model, model_weights
+from rcnn_cli.weights.read import BEST
+from rcnn_cli.weights.types import Weights
+
+WRITTEN = (METRICS, REPORT, DETECTIONS, PROPOSALS, SPLIT)  # for each test set
+
+
+def score_model(
+    source: str | None, request: Request, options: ScoringOptions, hardware: Hardware, folder: Path
+) -> tuple[Figures, list[str]]:
+    """The figures of all test sets together, with each one's under `datasets`; and the expectations not met."""
+    weights = model_weights(source, request)
+    model = loaded_model(weights, request)
+    config, findings = model.config, Findings()
+    own = split_of_run(weights.source, options.data, request.typed)
+    sets = scored_sets(config, options.data, request.typed, own, findings, read_checked)
+    datasets = [_for_model(each.dataset, weights, config, findings) for each in sets]
+    findings.report()
+    key = "RETINANET.INFERENCE_TH" if config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
+    if options.threshold is not None and options.threshold < (least := flatten(config)[key]):
+        log.warning(f"The model gives no detection under {key} ({least:g}). Lower that too, to score at --threshold.")
+    runtime = start_runtime(hardware)
+    scored, figures, unmet = [], {}, []
+    for place, (each, dataset) in enumerate(zip(sets, datasets), 1):
+        log.info(f"Scoring {counted(len(dataset.images), 'image')} of {dataset.source}.")
+        into = folder / f"{place}-{Path(each.name).stem}" if len(sets) > 1 else folder
+        with claimed(into, WRITTEN):
+            scores = evaluate(model, dataset, runtime, official=options.official, threshold=options.threshold)
+            _write(into, scores, weights, held_out=each.split is not None)
+            figures[each.name] = scores.figures | {"file": str(write_detections(into, scores))}
+            if each.split:  # so that these detections are scored on the same images later
+                each.split.write(into)
+            else:
+                (into / SPLIT).unlink(missing_ok=True)
+        scored.append(scores)
+        unmet += unmet_expectations(scores.figures, each.name, config)
+    if len(sets) == 1:
+        return figures[sets[0].name], unmet
+    together = _pooled(scored, config, options)
+    _write(folder, together, weights, held_out=False)
+    return together.figures | {"file": str(write_detections(folder, scored[0])), "datasets": figures}, unmet
+
+
+def _for_model(dataset: Dataset, weights: Weights, config: Config, findings: Findings) -> Dataset:
+    """With the model's labels. A file that lists no categories gets the model's ids for them too."""
+    dataset = for_scoring(dataset, findings)
+    warn_of_levels(config, dataset, findings)
+    if config.MODEL.RPN_ONLY:
+        return dataset
+    warn_of_detection_limit(dataset, config.TEST.DETECTIONS_PER_IM, findings)
+    classes = named_after(weights, dataset, allow_spare=True).classes
+    dataset = labelled_as(dataset, classes.names, "the model", findings)
+    dataset = replace(dataset, categories=dataset.categories or tuple(zip(classes.ids, classes.names)))
+    listed = dataset.category_ids()
+    unlisted = [name for name in classes.names if name not in listed]
+    outcome = f"With no id to give them, their detections are left out of {DETECTIONS}."
+    level: Level = "note" if len(dataset.objects) else "warning"
+    findings.group(level, dataset.source, unlisted, "class", "of the model that it does not list", outcome)
+    return dataset
+
+
+def _pooled(scored: list[Scores], config: Config, options: ScoringOptions) -> Scores:
+    """As one data set, which is how training chooses the best weights."""
+    starts = np.cumsum([0, *(len(each.dataset.images) for each in scored)])
+    results = [replace(each.results, images=each.results.images + start) for each, start in zip(scored, starts)]
+    dataset = union([each.dataset for each in scored])
+    scores = score_results(dataset, Results.joined(results), config, options.official, options.threshold)
+    seconds = sum(each.figures["images"] / each.figures["images_per_second"] for each in scored)
+    highest = max(each.figures["highest_score"] for each in scored)
+    scores.figures.update(images_per_second=len(dataset.images) / seconds, highest_score=highest)
+    return scores
+
+
+def _write(folder: Path, scores: Scores, weights: Weights, held_out: bool) -> None:
+    scores.figures["scored"] = {"model": _model_name(weights.source)} | data_and_split(scores.dataset, held_out)
+    write_report(folder, scores)
+
+
+def _model_name(source: str) -> str:
+    """Without the folders that it lies in, or an address's password and query."""
+    if "://" in source:
+        return Path(urlsplit(source).path).name if source.startswith("http") else source
+    path = expand_home(source).resolve()
+    if path.is_dir():
+        return f"{path.name}/{BEST}" if (path / BEST).exists() else path.name
+    return f"{run.resolve().name}/{path.name}" if (run := run_of(source)) else path.name

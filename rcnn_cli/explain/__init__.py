@@ -1,1 +1,0 @@
-"""What the model is given to learn from: anchor coverage, Detectron's blobs, pictures."""

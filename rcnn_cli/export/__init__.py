@@ -1,0 +1,1 @@
+"""Writing a trained detector for other runtimes: ONNX and torchvision."""

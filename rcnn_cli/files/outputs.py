@@ -1,0 +1,97 @@
+"""The folder that a command writes its results into, and the guard against overwriting someone's own files there."""
+
+import hashlib
+import json
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from rcnn_cli.files.atomic import write_json
+from rcnn_cli.files.paths import expand_home
+from rcnn_cli.messages import InputError, first_few
+
+
+@contextmanager
+def results_folder(given: Path | None, output_dir: str, command: str, names: Sequence[str] = ()) -> Iterator[Path]:
+    """A writable folder, with these `names` claimed. One that was made here and gets nothing is taken away again."""
+    name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
+    folder = expand_home(given) if given else _unused(expand_home(output_dir), name)
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}. Give another with -o.") from error
+    try:
+        with claimed(folder, names):
+            yield folder
+    finally:
+        with suppress(OSError):
+            if made and [path.name for path in folder.iterdir()] == [".lock"]:
+                (folder / ".lock").unlink()
+            for path in made:
+                path.rmdir()
+
+
+def _unused(parent: Path, name: str) -> Path:
+    return next(
+        path for number in count(1) if not (path := parent / (name if number == 1 else f"{name}-{number}")).exists()
+    )
+
+
+_LEDGER = ".rcnn-files"
+
+
+@contextmanager
+def claimed(folder: Path, names: Sequence[str]) -> Iterator[None]:
+    """Refuse to write the files of these `names` (or patterns) unless each is absent, or as a command left it.
+
+    Afterwards, note their checksums in the folder's ledger.
+    """
+
+    def checksums() -> dict[str, str]:
+        paths = (path for name in names for path in folder.glob(name))
+        return {path.relative_to(folder).as_posix(): _checksum(path) for path in paths}
+
+    ours = _read_ledger(folder)
+    if others := [name for name, checksum in checksums().items() if not checksum or ours.get(name) != checksum]:
+        raise InputError(
+            f"Writing into {folder} would overwrite its {first_few(others)}, which rcnn did not write, or which "
+            "changed since. Give another place with -o, or delete what is in the way."
+        )
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if written := checksums():
+                write_json(folder / _LEDGER, _read_ledger(folder) | written)
+
+
+def _checksum(path: Path) -> str:
+    """Empty for what is not a readable file."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""
+
+
+def _read_ledger(folder: Path) -> dict[str, str]:
+    """The checksum of each file that commands wrote here, by its path within the folder."""
+    ledger = folder / _LEDGER
+    try:
+        text = ledger.read_text("utf-8")
+        return dict(json.loads(text)) if text.startswith("{") else _migrated(folder, text.splitlines())
+    except (OSError, ValueError):
+        return {}
+
+
+def _migrated(folder: Path, names: list[str]) -> dict[str, str]:
+    """The first ledgers list only names, and not `predict`'s pictures. A file newer than its ledger was changed."""
+    written_at = (folder / _LEDGER).stat().st_mtime_ns
+    paths = [*(folder / name for name in names), *folder.glob("pictures/*.jpg")]
+    unchanged = [path for path in paths if path.is_file() and path.stat().st_mtime_ns <= written_at]
+    return {path.relative_to(folder).as_posix(): _checksum(path) for path in unchanged}

@@ -1,0 +1,118 @@
+"""What a detector gets wrong, at an IoU of 0.5: which detections and objects, and what each kind of mistake costs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import hotcoco
+import numpy as np
+
+from rcnn_cli.data.dataset import Array, Dataset
+from rcnn_cli.data.formats.coco_results import Results
+from rcnn_cli.metrics.coco import Figures, evaluator
+from rcnn_cli.metrics.crowded import in_pieces
+
+Cell = tuple[int, int, int]  # the true class, the detected one, and a count; classes from 0, with the background last
+_LARGEST_MATRIX = 100  # classes
+
+# The kinds of mistake of TIDE (Bolya et al. 2020), as hotcoco and as we call them.
+_KINDS = {
+    "Miss": "missed",
+    "Cls": "wrong_class",
+    "Loc": "loose_box",
+    "Both": "wrong_class_and_box",
+    "Dupe": "duplicate",
+    "Bkg": "background",
+}
+
+
+class Verdicts(NamedTuple):
+    """Of the detections that reach `threshold`. A detection on a crowd is neither right nor wrong."""
+
+    threshold: float | None
+    best_threshold: float | None  # where F1 is highest; None if no detection is right
+    right: Array  # a flag for each detection
+    wrong: Array
+    missed: Array  # a flag for each object
+
+    def of_classes(self, dataset: Dataset, results: Results) -> list[Figures]:
+        size = len(dataset.classes) + 1
+        right, wrong = (
+            np.bincount(results.labels[flags], minlength=size)[1:].tolist() for flags in (self.right, self.wrong)
+        )
+        missed = np.bincount(dataset.objects.labels[self.missed], minlength=size)[1:].tolist()
+        return [
+            {"objects": hits + misses, "precision": _share(hits, hits + false), "recall": _share(hits, hits + misses)}
+            for hits, false, misses in zip(right, wrong, missed)
+        ]
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
+
+
+def matches(scorer: hotcoco.COCOeval, count: int) -> tuple[Array, Array]:
+    """For each of the `count` detections that `scorer` has evaluated: whether it counts, and its object or -1."""
+    matching = scorer.image_diagnostics(iou_thr=0.5, score_thr=float("inf"))
+    counted = np.zeros(count, bool)
+    objects = np.full(count, -1)
+    counted[np.fromiter(matching["dt_status"], np.int64) - 1] = True
+    pairs = np.array(list(matching["dt_match"].items()), np.int64).reshape(-1, 2) - 1
+    objects[pairs[:, 0]] = pairs[:, 1]
+    return counted, objects
+
+
+def judge(scorer: hotcoco.COCOeval, dataset: Dataset, results: Results, threshold: float | None) -> Verdicts:
+    """`scorer` has evaluated `results` on `dataset`. With no `threshold`, the best is taken."""
+    counted, objects = matches(scorer, len(results))
+    missed = ~dataset.objects.is_crowd
+    best = _best_threshold(results.scores[counted], objects[counted] >= 0, int(missed.sum()))
+    threshold = best if threshold is None else threshold
+    counted &= results.scores >= (-np.inf if threshold is None else threshold)
+    missed[objects[counted & (objects >= 0)]] = False
+    return Verdicts(threshold, best, counted & (objects >= 0), counted & (objects < 0), missed)
+
+
+def _best_threshold(scores: Array, is_right: Array, objects: int) -> float | None:
+    """The score at or above which F1 is highest."""
+    if not is_right.any():
+        return None
+    order = np.argsort(-scores)
+    f1 = 2 * np.cumsum(is_right[order]) / (np.arange(1, len(scores) + 1) + objects)
+    can_cut = np.append(np.diff(scores[order]) < 0, True)  # not between equal scores
+    return float(scores[order][(f1 * can_cut).argmax()])
+
+
+def lost_ap(scorer: hotcoco.COCOeval) -> Figures:
+    """The AP50 that mending each kind of mistake would gain."""
+    errors = scorer.tide_errors(pos_thr=0.5, bg_thr=0.1)
+    return {
+        ours: {"AP50": errors["delta_ap"][theirs], "count": errors["counts"][theirs]} for theirs, ours in _KINDS.items()
+    }
+
+
+def confusion(dataset: Dataset, results: Results) -> list[Cell]:
+    """The cells of the confusion matrix that are not 0. Detections are matched with objects of any class."""
+    dataset = dataset.with_objects(~dataset.objects.is_crowd)
+    true, found, background = dataset.objects.labels - 1, results.labels - 1, len(dataset.classes)
+    as_one = replace(dataset, classes=("object",), objects=replace(dataset.objects, labels=np.ones_like(true)))
+    results = replace(results, labels=np.ones_like(found))
+    scorer = evaluator(*(in_pieces(as_one, results, "bbox") or (as_one, results)), "bbox", max(1, len(results)))
+    scorer.evaluate()
+    objects = matches(scorer, len(results))[1]
+    missed = np.delete(true, objects[objects >= 0])
+    counts = Counter(zip(np.append(true, background)[objects].tolist(), found.tolist()))
+    counts.update((label, background) for label in missed.tolist())
+    return sorted((*cell, count) for cell, count in counts.items())
+
+
+def confusion_figures(classes: Sequence[str], cells: list[Cell]) -> Figures:
+    """With many classes, only the cells that are not 0: the matrix would grow with their square."""
+    names = [*classes, None]
+    if len(classes) > _LARGEST_MATRIX:
+        return {"classes": names, "cells": [list(cell) for cell in cells]}
+    matrix = [[0] * len(names) for _ in names]
+    for true, found, count in cells:
+        matrix[true][found] = count
+    return {"classes": names, "matrix": matrix}

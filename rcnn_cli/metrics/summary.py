@@ -1,0 +1,148 @@
+"""All the figures of an evaluation, as `metrics.json` holds them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Array, Dataset, Ragged
+from rcnn_cli.data.formats.coco_results import Results
+from rcnn_cli.metrics import coco, error_analysis, lvis
+from rcnn_cli.metrics.coco import Curves, Figures, Task
+from rcnn_cli.metrics.crowded import in_pieces
+from rcnn_cli.metrics.error_analysis import Cell, Verdicts
+
+
+class Scores(NamedTuple):
+    dataset: Dataset
+    results: Results
+    figures: Figures
+    curves: Curves | None = None  # of the boxes
+    verdicts: Verdicts | None = None
+    confusion: Sequence[Cell] = ()
+
+
+def brief(figures: Figures) -> Figures:
+    """Each task's overall figures alone."""
+    tasks = {task: figures[task] for task in ("bbox", "segm", "proposals") if task in figures}
+    return {
+        task: {name: value for name, value in some.items() if name.startswith(("AP", "AR"))}
+        for task, some in tasks.items()
+    }
+
+
+def main_figures(figures: Figures) -> dict[str, float]:
+    """The few that a run shows as it goes, with names such as `bbox AP`."""
+    return {
+        f"{task} {name}": some[name] or 0
+        for task, some in brief(figures).items()
+        for name in ("AP", "AP50", "AR1000")
+        if name in some
+    }
+
+
+def headline(figures: Figures) -> float:
+    """The one figure by which two models are compared."""
+    if "proposals" in figures:
+        return float(figures["proposals"]["AR1000"] or 0)
+    tasks = [figures[task]["AP"] or 0 for task in ("bbox", "segm") if task in figures]
+    return float(sum(tasks) / len(tasks))
+
+
+def score_detections(
+    dataset: Dataset,
+    results: Results,
+    limit: int,
+    with_masks: bool,
+    official: bool = False,
+    threshold: float | None = None,
+) -> Scores:
+    """`limit` is the most detections that count in an image and class, which COCO sets at 100.
+
+    Precision and recall are taken at `threshold`, or with none, where F1 is highest.
+    """
+    figures: Figures = {"images": len(dataset.images), "rules": "LVIS" if dataset.images.is_federated.any() else "COCO"}
+    if not len(dataset.objects):
+        return Scores(dataset, results, figures)
+    limit = lvis.detection_limit(dataset, limit)
+    counts = (_class_ranks(dataset, results) < limit) & lvis.is_judged(dataset, results, limit)
+    truth, found = lvis.with_ignore_regions(dataset), results[counts]
+    figures["bbox"], curves, verdicts = _task(truth, found, "bbox", limit, official, threshold)
+    cells = error_analysis.confusion(dataset, found[verdicts.right | verdicts.wrong])
+    figures["bbox"]["confusion"] = error_analysis.confusion_figures(dataset.classes, cells)
+    if with_masks:
+        figures["segm"], _, _ = _task(coco.scored_objects(truth, "segm"), found, "segm", limit, official, threshold)
+    right, wrong = np.zeros((2, len(results)), bool)
+    right[counts], wrong[counts] = verdicts.right, verdicts.wrong
+    verdicts = verdicts._replace(right=right, wrong=wrong, missed=verdicts.missed[: len(dataset.objects)])
+    return Scores(dataset, results, figures, curves, verdicts, cells)
+
+
+def _class_ranks(dataset: Dataset, results: Results) -> Array:
+    return results.ranks(results.images * (len(dataset.classes) + 1) + results.labels)
+
+
+def _task(
+    dataset: Dataset, results: Results, task: Task, limit: int, official: bool, threshold: float | None
+) -> tuple[Figures, Curves, Verdicts]:
+    pieces = in_pieces(dataset, results, task)
+    scorer = coco.evaluator(*(pieces or (dataset, results)), task, limit)
+    curves = coco.curves_of(scorer)
+    if official:
+        curves = coco.official_curves(dataset, results, task, limit)
+    elif pieces:  # AR1 and AR10 are of a whole image's best detections
+        few = coco.curves_of(coco.evaluator(dataset, results[_class_ranks(dataset, results) < 10], task, limit))
+        curves = curves._replace(recall=np.concatenate([few.recall[..., :2], curves.recall[..., 2:]], -1))
+    verdicts = error_analysis.judge(scorer, dataset, results, threshold)
+    rows = enumerate(zip(dataset.classes, verdicts.of_classes(dataset, results)), 1)
+    listed = {name for _, name in dataset.categories}
+    per_class = {name: curves.of_class(label) | counts for label, (name, counts) in rows if name in listed}
+    figures = {
+        **curves.figures(),
+        **lvis.by_frequency(dataset, per_class),
+        "per_class": per_class,
+        "threshold": verdicts.threshold,
+        "best_threshold": verdicts.best_threshold,
+        "lost": error_analysis.lost_ap(scorer),
+    }
+    return figures, curves, verdicts
+
+
+def as_proposals(dataset: Dataset, results: Results) -> Ragged:
+    """An RPN's `results`, which are sorted by image, as a row of corners for each picture."""
+    boxes = dataset.images.corners(results.boxes_xywh, results.images)
+    return Ragged.of(boxes.astype(np.float32), np.bincount(results.images, minlength=len(dataset.images)))
+
+
+def score_proposals(dataset: Dataset, results: Results, offset: int) -> Scores:
+    from rcnn_cli.metrics.proposal_recall import proposal_recall  # it needs PyTorch, and scoring a file does not
+
+    figures = {
+        "images": len(dataset.images),
+        "proposals": proposal_recall(dataset, as_proposals(dataset, results), offset),
+    }
+    return Scores(dataset, results, figures)
+
+
+def unmet_expectations(figures: Figures, name: str, config: Config) -> list[str]:
+    """The rows of `EXPECTED_RESULTS` for the data set `name` that `figures` do not meet."""
+    unmet = []
+    for dataset, task, metric, value in config.EXPECTED_RESULTS:
+        if dataset != name:
+            continue
+        if isinstance(value, tuple):
+            expected = value[0]
+            tolerance = value[1] * config.EXPECTED_RESULTS_SIGMA_TOL
+        else:
+            expected = value
+            tolerance = config.EXPECTED_RESULTS_ATOL + config.EXPECTED_RESULTS_RTOL * abs(value)
+        ours = {"box": "bbox", "mask": "segm", "box_proposal": "proposals"}.get(task, task)
+        actual = figures.get(ours, {}).get(metric.replace("@", ""))
+        if not isinstance(actual, float) or abs(actual - expected) > tolerance:
+            got = f"{actual:.4f}" if isinstance(actual, float) else "not among the scores"
+            unmet.append(
+                f"EXPECTED_RESULTS: {task} {metric} on {dataset} should be {expected} within {tolerance:.4f}, "
+                f"and is {got}."
+            )
+    return unmet

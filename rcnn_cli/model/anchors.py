@@ -1,0 +1,147 @@
+"""Anchors: the reference boxes that the RPN scores and moves (Faster R-CNN section 3.1.1, FPN section 4.1).
+
+Each level of the pyramid has a few *cell anchors*, repeated at every cell of its feature map. An image's anchors form
+one list, ordered by level, y, x and slot in the cell, which is also the order of a channels-last network's outputs.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rcnn_cli.config.architectures import anchor_kind
+from rcnn_cli.config.conventions import Conventions, RetinaConventions
+from rcnn_cli.config.model_schema import RetinaNet
+from rcnn_cli.config.schema import Config
+
+_ROW = 1 << 14  # more cells than any row of a feature map has
+
+
+class AnchorLevel(NamedTuple):
+    number: int | None  # 2 for P2; None where there is no pyramid
+    stride: int
+    sizes: tuple[float, ...]
+    ratios: tuple[float, ...]
+    by_size: bool  # within a cell the ratio varies fastest; otherwise the size does
+
+    @property
+    def suffix(self) -> str:
+        """What Detectron appends to the names of this level's blobs."""
+        return "" if self.number is None else f"_fpn{self.number}"
+
+    def cells(self, pixels: int) -> int:
+        return (pixels + self.stride - 1) // self.stride  # with no negative number, which ONNX would round up
+
+
+def anchor_levels(config: Config) -> list[AnchorLevel]:
+    fpn, by_size = config.FPN, config.conventions.anchors_by_size
+    numbers = range(fpn.RPN_MIN_LEVEL, fpn.RPN_MAX_LEVEL + 1)
+    if anchor_kind(config) == "RETINANET":
+        return [_retina_level(number, config.RETINANET, config.conventions.retina) for number in numbers]
+    if anchor_kind(config) == "RPN":
+        return [AnchorLevel(None, config.RPN.STRIDE, config.RPN.SIZES, config.RPN.ASPECT_RATIOS, by_size)]
+    return [
+        AnchorLevel(number, 2**number, (fpn.RPN_ANCHOR_START_SIZE * 2**step,), fpn.RPN_ASPECT_RATIOS, by_size)
+        for step, number in enumerate(numbers)
+    ]
+
+
+def _retina_level(number: int, retina: RetinaNet, conventions: RetinaConventions) -> AnchorLevel:
+    steps = retina.SCALES_PER_OCTAVE
+    sizes = [retina.ANCHOR_SCALE * 2**number * 2 ** (step / steps) for step in range(steps)]
+    whole = tuple(math.floor(size) if conventions.whole_sizes else size for size in sizes)
+    return AnchorLevel(number, 2**number, whole, retina.ASPECT_RATIOS, conventions.anchors_by_size)
+
+
+def field_side(config: Config) -> int:
+    """The side in pixels of Detectron's *field*, a square that holds any training image."""
+    return math.ceil(config.TRAIN.MAX_SIZE / config.FPN.COARSEST_STRIDE) * config.FPN.COARSEST_STRIDE
+
+
+def cell_anchors(level: AnchorLevel, conventions: Conventions) -> Tensor:
+    """The anchors of the top-left cell, [slots, 4]."""
+    if level.by_size:
+        shapes = [(size, ratio) for size in level.sizes for ratio in level.ratios]
+    else:
+        shapes = [(size, ratio) for ratio in level.ratios for size in level.sizes]
+    half_sides = torch.tensor([_sides(size, ratio, level.stride, conventions) for size, ratio in shapes]) / 2
+    return conventions.anchor_centre * level.stride + torch.cat([-half_sides, half_sides], 1)
+
+
+def _sides(size: float, ratio: float, stride: int, conventions: Conventions) -> tuple[float, float]:
+    width = size / math.sqrt(ratio)
+    height = size * math.sqrt(ratio)
+    match conventions.anchor_rounding:
+        case "at_stride":  # the shape is rounded while it is one cell in area, and only then enlarged
+            cell_width = round(math.sqrt(stride**2 / ratio))
+            return cell_width * size / stride, round(cell_width * ratio) * size / stride
+        case "corners":
+            return 2 * round(width / 2), 2 * round(height / 2)
+        case "none":
+            return width, height
+
+
+class Place(NamedTuple):
+    level: Tensor  # counted from the finest
+    y: Tensor
+    x: Tensor
+    slot: Tensor
+
+
+@dataclass(frozen=True)
+class Anchors:
+    boxes: Tensor  # [A, 4]
+    maps: tuple[tuple[int, int], ...]  # rows and columns of each level
+    slots: int
+
+    @property
+    def counts(self) -> list[int]:
+        return [rows * columns * self.slots for rows, columns in self.maps]
+
+    @cached_property
+    def ids(self) -> Tensor:
+        """[A], a number for each place, the same on a canvas of any size."""
+        device, step = self.boxes.device, len(self.maps) * self.slots
+        y, x = (torch.arange(count, device=device) for count in self.maps[0])
+        cells = ((y[:, None] * _ROW + x) * step)[..., None]
+        within = torch.arange(step, device=device).view(-1, self.slots)
+        return torch.cat([(cells[:rows, :columns] + own).flatten() for (rows, columns), own in zip(self.maps, within)])
+
+    def locate(self, indices: Tensor) -> Place:
+        ids, levels = self.ids[indices], len(self.maps)
+        cell = ids // (levels * self.slots)
+        return Place(ids // self.slots % levels, cell // _ROW, cell % _ROW, ids % self.slots)
+
+
+class AnchorGrid(nn.Module):
+    """Lays the cell anchors over a canvas. This takes a few small kernels, so nothing is cached."""
+
+    cells: Tensor  # [levels, slots, 4]
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.levels = anchor_levels(config)
+        self.stride_from_map = config.conventions.stride_from_map
+        cells = torch.stack([cell_anchors(level, config.conventions) for level in self.levels])
+        self.slots = cells.shape[1]
+        self.register_buffer("cells", cells, persistent=False)
+
+    def forward(self, height: int, width: int) -> Anchors:
+        device = self.cells.device
+        maps = tuple((level.cells(height), level.cells(width)) for level in self.levels)
+        boxes = []
+        for index, ((rows, columns), (step_x, step_y)) in enumerate(zip(maps, self.steps(height, width))):
+            y = torch.arange(rows, device=device)[:, None]
+            x = torch.arange(columns, device=device)
+            shifts = torch.stack(torch.broadcast_tensors(x * step_x, y * step_y) * 2, -1)  # [rows, columns, 4]
+            boxes.append((shifts[:, :, None] + self.cells[index]).view(-1, 4))
+        return Anchors(torch.cat(boxes), maps, self.slots)
+
+    def steps(self, height: int, width: int) -> list[tuple[int, int]]:
+        """How far apart each level's anchors lie, in x and in y."""
+        if self.stride_from_map:
+            return [(width // level.cells(width), height // level.cells(height)) for level in self.levels]
+        return [(level.stride, level.stride) for level in self.levels]

@@ -1,0 +1,1 @@
+"""The first stage, the region proposal network: from feature maps to boxes that may hold an object."""

@@ -1,0 +1,1 @@
+"""Faster forms of the operations in ops/. Each names its reference, and a learner can skip them all."""

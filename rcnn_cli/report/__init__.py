@@ -1,0 +1,1 @@
+"""What people look at: the HTML report, and images with boxes drawn on them."""

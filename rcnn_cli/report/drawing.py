@@ -1,0 +1,132 @@
+"""Boxes, masks and labels drawn on pictures."""
+
+import colorsys
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from rcnn_cli.data.dataset import Array
+from rcnn_cli.files.atomic import whole
+
+Colour = tuple[int, int, int]
+WHITE = (255, 255, 255)
+GREEN = (40, 220, 110)
+RED = (255, 70, 70)
+BLUE = (80, 170, 255)
+_PAPER = (28, 30, 34)
+_TEXT_SIZE = 13
+_GAP = 6
+
+
+def class_colour(label: int) -> Colour:
+    """Steps of the golden ratio round the hues keep neighbours far apart."""
+    red, green, blue = colorsys.hsv_to_rgb((0.12 + label * 0.618034) % 1, 0.7, 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+class Drawing:
+    """A copy of a picture, resized to lie between two lengths. Coordinates are those of its `frame`."""
+
+    def __init__(
+        self, image: Image.Image, frame: Sequence[float] | None = None, least: int = 640, most: int = 1600
+    ) -> None:
+        width, height = frame or image.size
+        self.zoom = min(max(width, height, least), most) / max(width, height)
+        size = max(1, round(width * self.zoom)), max(1, round(height * self.zoom))
+        self.image = image.resize(size, Image.Resampling.BILINEAR)
+        self.pen = ImageDraw.Draw(self.image, "RGBA")
+
+    def boxes(self, boxes: Iterable[Sequence[float]], colour: Colour, width: int = 1, opacity: int = 255) -> None:
+        for x1, y1, x2, y2 in (np.multiply(box, self.zoom).clip(-1e5, 1e5).tolist() for box in boxes):
+            self.pen.rectangle((x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=(*colour, opacity), width=width)
+
+    def labelled_box(
+        self, box: Sequence[float], label: int, name: str, score: float | None = None, colour: Colour | None = None
+    ) -> None:
+        colour = colour or class_colour(label)
+        self.boxes([box], colour, width=2)
+        text = legible(name, f"class {label}") + ("" if score is None else f" {score:.2f}")
+        self.text(box[0] * self.zoom, box[1] * self.zoom - _TEXT_SIZE - 4, text, colour)
+
+    def text(self, x: float, y: float, text: str, ground: Colour = WHITE) -> None:
+        font = _font(text) or _usual_font()
+        length = font.getlength(text) + 6
+        x = max(0, min(x, self.image.width - length))
+        y = min(max(0, y), self.image.height)
+        self.pen.rectangle((x, y, x + length, y + _TEXT_SIZE + 3), fill=(*ground, 215))
+        self.pen.text((x + 3, y), text, fill=(0, 0, 0), font=font)
+
+    def mask(self, mask: Array, colour: Colour, box: Sequence[float] | None = None) -> None:
+        """Tint where `mask` is true. It covers `box`, or else the whole picture."""
+        x1, y1, x2, y2 = (round(side * self.zoom) for side in box) if box else (0, 0, *self.image.size)
+        stencil = Image.fromarray(mask.astype(np.uint8) * 110).resize(
+            (max(1, x2 - x1), max(1, y2 - y1)), Image.Resampling.NEAREST
+        )
+        self.image.paste(colour, (x1, y1, x1 + stencil.width, y1 + stencil.height), stencil)
+
+
+def legible(name: str, otherwise: str) -> str:
+    """`name` on one short line, if some font here has all its letters."""
+    line = "".join(letter if letter.isprintable() else " " for letter in name)
+    line = line if len(line) <= 40 else line[:37] + "..."
+    return line if _font(line) else otherwise
+
+
+@cache
+def _usual_font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(_TEXT_SIZE)
+
+
+def _font(text: str) -> ImageFont.FreeTypeFont | ImageFont.ImageFont | None:
+    return _usual_font() if text.isascii() else _font_with(frozenset(letter for letter in text if not letter.isascii()))
+
+
+@cache
+def _font_with(letters: frozenset[str]) -> ImageFont.FreeTypeFont | None:
+    from matplotlib import font_manager
+
+    for file in _font_files():
+        with suppress(OSError, RuntimeError):
+            if all(font_manager.get_font(file).get_char_index(ord(letter)) for letter in letters | {"a"}):
+                return ImageFont.truetype(file, _TEXT_SIZE)
+    return None
+
+
+def _font_files() -> Iterator[str]:
+    """The likeliest first. The system is searched only if none that matplotlib remembers will do."""
+    from matplotlib import font_manager  # which knows the system's fonts, and brings one with Greek and Cyrillic
+
+    upright = [
+        font for font in font_manager.fontManager.ttflist if font.style == "normal" and "Last Resort" not in font.name
+    ]
+    upright.sort(key=lambda font: (font.weight != 400, font.name != "DejaVu Sans", font.fname))
+    yield from (font.fname for font in upright)
+    yield from sorted(_system_fonts())  # that list was made once and for all, so fonts may have come and gone since
+
+
+@cache
+def _system_fonts() -> list[str]:
+    from matplotlib import font_manager
+
+    return [file for file in font_manager.findSystemFonts() if "lastresort" not in file.lower()]
+
+
+def sheet(pictures: Sequence[Image.Image]) -> Image.Image:
+    """Side by side, in a grid that is about square."""
+    columns = math.ceil(math.sqrt(len(pictures)))
+    width, height = (max(picture.size[axis] for picture in pictures) + _GAP for axis in (0, 1))
+    page = Image.new("RGB", (columns * width + _GAP, math.ceil(len(pictures) / columns) * height + _GAP), _PAPER)
+    for place, picture in enumerate(pictures):
+        page.paste(picture, (place % columns * width + _GAP, place // columns * height + _GAP))
+    return page
+
+
+def save_picture(path: Path, picture: Image.Image) -> Path:
+    with whole(path) as partial:
+        picture.save(partial, quality=88, compress_level=3)
+    return path

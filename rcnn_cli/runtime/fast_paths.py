@@ -1,0 +1,70 @@
+"""The faster paths: which of them a device may have, and the kernels that each one swaps in.
+
+`graphs` swaps none: see cuda_graphs.py.
+"""
+
+import importlib.util
+import platform
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from rcnn_cli.ops import rows
+from rcnn_cli.ops.fast import conv_cudnn, conv_winograd, linear_onednn, stage_fused
+from rcnn_cli.ops.kernels import Kernels
+
+NEEDS = {"products": ("cudnn", "triton"), "graphs": ("triton",)}  # plain NMS waits for the host, which no graph can
+
+
+def cpu_levers(dtype: torch.dtype) -> tuple[str, ...]:
+    has_onednn = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+    return ("rows", "onednn", "winograd") if dtype == torch.float32 and has_onednn else ("rows",)
+
+
+def gpu_levers(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+    """Those that are worth a self-test."""
+    capability = torch.cuda.get_device_capability(device)
+    if capability < (7, 5) or not importlib.util.find_spec("triton"):
+        return ("cudnn",)
+    if capability < (8, 0) or dtype == torch.float32:  # Triton's products would not run on tensor cores
+        return ("cudnn", "triton", "graphs")
+    return ("cudnn", "triton", "products", "graphs")
+
+
+def kernels_with(levers: Sequence[str]) -> Kernels:
+    kernels = Kernels()
+    if "rows" in levers:
+        kernels = kernels._replace(on_rows=rows.on_valid_rows)
+    if "winograd" in levers:
+        kernels = kernels._replace(conv=conv_winograd.conv)
+    if "onednn" in levers:
+        kernels = kernels._replace(linear=linear_onednn.linear)
+    if "cudnn" in levers:
+        kernels = kernels._replace(conv=conv_cudnn.conv)
+    steps = stage_fused.Steps(kernels.conv, stage_fused.input_grad)
+    if "triton" in levers:  # imported here, as not every platform has Triton
+        from rcnn_cli.ops.fast import (
+            focal_loss_triton,
+            matching_triton,
+            nms_triton,
+            pool_triton,
+            roi_align_triton,
+            sampling_triton,
+        )
+
+        kernels = kernels._replace(
+            focal_loss=focal_loss_triton.focal_loss,
+            match=matching_triton.match,
+            max_pool=pool_triton.max_pool,
+            nms=nms_triton.nms,
+            random_keys=sampling_triton.random_keys,
+            roi_align=roi_align_triton.roi_align,
+        )
+    if "products" in levers:
+        from rcnn_cli.ops.fast import conv_triton
+
+        kernels, steps = kernels._replace(lateral=conv_triton.lateral), conv_triton.steps(steps)
+    if "cudnn" in levers or "products" in levers:
+        kernels = kernels._replace(stage=partial(stage_fused.stage, steps))
+    return kernels

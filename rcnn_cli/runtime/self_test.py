@@ -1,0 +1,130 @@
+"""Finding out whether a GPU computes what the CPU does, and which levers work on it. Each verdict is remembered.
+
+The trials run in a child process, because a bad kernel can leave the CUDA context unusable, or crash outright.
+"""
+
+import hashlib
+import importlib.metadata
+import os
+import platform
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import torch
+
+from rcnn_cli.files.atomic import write_bytes
+from rcnn_cli.files.paths import cache_folder
+from rcnn_cli.messages import log
+from rcnn_cli.runtime.fast_paths import NEEDS
+
+_SECONDS = 300
+_TRIALS = (sys.executable, "-P", "-m", "rcnn_cli.runtime.self_test_child")
+_ERROR = re.compile(r"^[\w.]*(?:Error|Exception|OutOfResources|TooSlow)\b.*", re.MULTILINE)
+_HOUR = 3600
+# For how many seconds a fault stands, by what it says: those that another program on the card can cause do not last.
+_LIFETIMES = {"out of memory|ALLOC_FAILED|busy": 0, "TooSlow|no answer|ended with status": _HOUR}
+_USUAL_LIFETIME = 30 * 24 * _HOUR  # of a pass too, as a busy card can also hide that a lever is slow
+
+
+class Verdict(msgspec.Struct):
+    fault: str  # empty for a pass
+    expires: float
+
+
+def wrong_step(device: torch.device) -> str | None:
+    """How a plain training step on `device` differs from the CPU's, if it does."""
+    fault = _faults(device, torch.float32, ("step",))["step"]
+    if fault.startswith(("ArithmeticError", "NotImplementedError")):
+        return fault.partition(": ")[2]
+    if fault:
+        log.warning(f"A step on {device} could not be compared with the CPU's: {fault}")
+    return None
+
+
+def passed_levers(device: torch.device, dtype: torch.dtype, levers: tuple[str, ...]) -> tuple[str, ...]:
+    faults = _faults(device, dtype, levers)
+    for lever in levers:
+        if faults.get(lever):
+            unused = " or ".join([lever, *(other for other in levers if lever in NEEDS.get(other, ()))])
+            path = _verdicts_file(device, dtype)
+            again = f" Delete {path} to test again now." if path.exists() else ""
+            log.warning(f"Not using {unused}, since {lever} failed its self-test: {faults[lever].rstrip('.')}.{again}")
+    return tuple(lever for lever in levers if faults.get(lever) == "")
+
+
+def _faults(device: torch.device, dtype: torch.dtype, trials: tuple[str, ...]) -> dict[str, str]:
+    """Each trial's fault, or empty text. One that needs another which failed is left out."""
+    path, now = _verdicts_file(device, dtype), time.time()
+    verdicts: dict[str, Verdict] = {}
+    with suppress(OSError, msgspec.DecodeError):
+        verdicts = msgspec.json.decode(path.read_bytes(), type=dict[str, Verdict])
+    known = {trial: verdict.fault for trial, verdict in verdicts.items() if trial in trials and verdict.expires > now}
+    if _waiting(trials, known):
+        what = "this GPU against the CPU" if "step" in trials else "the fast path on this GPU"
+        log.info(f"Testing {what}. The result is remembered.")
+        found = run_trials(device, dtype, trials, known)
+        verdicts |= {trial: Verdict(fault, now + _lifetime(fault)) for trial, fault in found.items()}
+        with suppress(OSError):
+            write_bytes(path, msgspec.json.encode(verdicts))
+        known |= found
+    return {trial: fault for trial, fault in known.items() if not _is_blocked(trial, known)}
+
+
+def _lifetime(fault: str) -> float:
+    return next((seconds for words, seconds in _LIFETIMES.items() if re.search(words, fault)), _USUAL_LIFETIME)
+
+
+def _is_blocked(trial: str, faults: dict[str, str]) -> bool:
+    return any(faults.get(needed) for needed in NEEDS.get(trial, ()))
+
+
+def _waiting(trials: tuple[str, ...], faults: dict[str, str]) -> list[str]:
+    return [trial for trial in trials if trial not in faults and not _is_blocked(trial, faults)]
+
+
+def run_trials(
+    device: torch.device, dtype: torch.dtype, trials: tuple[str, ...], known: dict[str, str]
+) -> dict[str, str]:
+    """The faults of those that are not `known`. The child ends at the first failure, and another takes the rest."""
+    found: dict[str, str] = {}
+    while waiting := _waiting(trials, known | found):
+        passed = [trial for trial, fault in (known | found).items() if not fault]
+        command = [*_TRIALS, str(device), str(dtype), ",".join(passed), *waiting]
+        try:
+            child = subprocess.run(command, capture_output=True, timeout=_SECONDS, check=False)
+        except subprocess.TimeoutExpired as late:
+            said, fault = late.stdout or b"", f"no answer in {_SECONDS} s"
+        else:
+            if child.returncode in (-signal.SIGINT, -signal.SIGTERM):
+                raise KeyboardInterrupt
+            first = _ERROR.search(child.stderr.decode(errors="replace"))  # a failure may raise others as it unwinds
+            said, fault = child.stdout, first[0].strip()[:300] if first else f"it ended with status {child.returncode}"
+        found |= {trial: "" for trial in waiting if f"passed {trial}".encode() in said}
+        found |= dict.fromkeys([trial for trial in waiting if trial not in found][:1], fault)
+    return found
+
+
+def _verdicts_file(device: torch.device, dtype: torch.dtype) -> Path:
+    """Named by a digest of everything that a verdict depends on, this package's kernels included."""
+    is_cuda = device.type == "cuda"
+    card = (torch.cuda.get_device_name(device), torch.backends.cudnn.version()) if is_cuda else platform.platform()
+    libraries = ("torch", "torchvision", "triton")
+    versions = [found.version for name in libraries for found in importlib.metadata.distributions(name=name)]
+    # Triton builds its launcher with these, so a verdict must not outlive their absence.
+    has_compilers = [bool(shutil.which(name)) for name in (os.environ.get("CC", "cc"), "gcc", "clang")]
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    facts = (card, dtype, torch.__version__, versions, has_compilers, has_headers)
+    package = Path(__file__).parents[1]
+    files = list(package.glob("ops/**/*.py"))
+    files += [package / "runtime" / f"{name}.py" for name in ("cuda_graphs", "fast_paths", "self_test_child")]
+    sources = [path.read_bytes() for path in sorted(files)]
+    digest = hashlib.sha256(repr(facts).encode() + b"".join(sources)).hexdigest()[:24]
+    return cache_folder() / "self-test" / f"{digest}.json"

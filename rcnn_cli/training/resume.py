@@ -1,0 +1,142 @@
+"""Whether a command is the one that started a folder's run, and where that run goes on from."""
+
+import hashlib
+import json
+import shlex
+from contextlib import suppress
+
+from rcnn_cli.config.keys import checked, flatten
+from rcnn_cli.config.merge import Request, build, fit_schedule, updated
+from rcnn_cli.config.parse import RUN, RUN_CONFIG
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.sources.locate import anchored
+from rcnn_cli.data.splits.assign import Data, read_data, read_unsplit_run
+from rcnn_cli.data.splits.of_run import fingerprints, has_split
+from rcnn_cli.data.splits.split_file import SPLIT, read_split
+from rcnn_cli.files.paths import expand_home
+from rcnn_cli.messages import InputError, counted, first_few, log
+from rcnn_cli.training.run_folder import Record, RunFolder, Snapshot
+from rcnn_cli.weights.checkpoint import PLACES
+from rcnn_cli.weights.read import read_weights
+from rcnn_cli.weights.types import Weights
+
+# What may differ when a run is resumed. Data is compared by its content, so it may have moved.
+_FREE = (
+    *(name for name in PLACES if name != "TRAIN.WEIGHTS"),
+    *("SOLVER.MAX_ITER", "SOLVER.EPOCHS", "SOLVER.MIN_ITER", "SOLVER.PATIENCE", "TEST.EVAL_PERIOD", "TEST.EVAL_COUNT"),
+    *("TRAIN.SNAPSHOT_ITERS", "TRAIN.SNAPSHOT_MINUTES", "TRAIN.BF16_ON_CPU", "DATA_LOADER.NUM_THREADS", "TENSORBOARD"),
+)
+_FREE_WITH_LENGTH = ("SOLVER.STEPS", "SOLVER.WARM_UP_ITERS")
+
+
+def identity(asked: Config, data: Data, weights: Weights | None) -> Record:
+    """What a new run stores, for later commands to be held against."""
+    about: Record = {"asked": flatten(asked), "split": SPLIT} | ({"weights": _checksum(weights)} if weights else {})
+    return about | {"data": fingerprints(data, about)}
+
+
+def mention_unfinished(asked: Config, folder: RunFolder) -> None:
+    """Detectron resumes in the same `OUTPUT_DIR`. Here that holds a new folder for each command that has no `-o`."""
+    settings = json.loads(json.dumps(flatten(asked)))
+    for earlier in sorted(folder.path.parent.glob(f"train-*/{RUN}"), reverse=True):
+        with suppress(InputError):
+            about = RunFolder(earlier.parent).about() or {}
+            if about.get("asked") == settings and "result" not in about:
+                where = shlex.quote(str(earlier.parent))
+                log.warning(f"This starts afresh. To resume the unfinished run of the same config, give -o {where}")
+                return
+
+
+def _checksum(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(weights.tensors.items()):
+        digest.update(tensor.detach().float().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def _changed_weights(config: Config, about: Record) -> list[str]:
+    """Starting weights that are gone, or would have to be downloaded, are no obstacle: the snapshot has the state."""
+    source = config.TRAIN.WEIGHTS
+    if "weights" not in about or not expand_home(source).exists():
+        return []
+    if _checksum(read_weights(source, config.RESNETS.NORM_EPSILON)) == about["weights"]:
+        return []
+    return [f"TRAIN.WEIGHTS {source} no longer holds the weights that it started from"]
+
+
+def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config, Data]:
+    """The run's own config, with the changes that are allowed. Any other is refused, as early as it can be known."""
+    stored, asked = build(about["config"]), request.build()
+    changes = _changes(request, stored, about, folder)
+    _refuse([change for name, change in changes.items() if name not in _FREE_WITH_LENGTH], folder)
+    _refuse(_changed_weights(stored, about), folder)
+
+    moved = updated(stored, {name: value for name, value in flatten(asked).items() if name in PLACES})
+    findings = Findings()
+    if has_split(about):  # if the file is lost, the choice is made again, and the checksums prove it
+        data = read_data(moved, findings, read_split(folder.path) if (folder.path / SPLIT).exists() else None)
+    else:
+        data = read_unsplit_run(moved, findings)
+    findings.report()
+    prints = fingerprints(data, about)
+    differing = {name: was for name, was in about["data"].items() if was != prints[name]}
+    _refuse([f"the {name} data was {was} and is {prints[name]}" for name, was in differing.items()], folder)
+
+    asked = request.build({"MODEL.CONVENTIONS": stored.MODEL.CONVENTIONS})  # which the weights may have decided
+    fitted = flatten(fit_schedule(asked, len(data.train.images))) | anchored(asked)
+    free = _FREE + (_FREE_WITH_LENGTH if fitted["SOLVER.MAX_ITER"] != stored.SOLVER.MAX_ITER else ())
+    _refuse([change for name, change in changes.items() if name not in free], folder)
+    return updated(stored, {name: fitted[name] for name in free}), data
+
+
+def _changes(request: Request, stored: Config, about: Record, folder: RunFolder) -> dict[str, str]:
+    """Each key that is neither as it was first asked for nor as the data and the weights then made it, in words."""
+    first = {name: checked(name, value, str(folder.path)) for name, value in about["asked"].items()}
+    made = flatten(stored)
+    unread = () if stored.MODEL.MASK_ON else ("MRCNN.",)  # a head that is not built can change nothing
+    # A run from before limits were fitted, and caps grew with their scales, goes on with those that it had.
+    free = {*_FREE} if "FIT_LIMITS" in first else {*_FREE, "FIT_LIMITS", *request.implied()}
+    return {
+        name: f"{name} was {first.get(name, made[name])!r} and is {value!r}"
+        for name, value in flatten(request.build()).items()
+        if value not in (first.get(name), made[name]) and name not in free and not name.startswith(unread)
+    }
+
+
+def _refuse(changes: list[str], folder: RunFolder) -> None:
+    if changes:
+        raise InputError(
+            f"{folder.path} holds another run: {first_few(changes, 8)}.\nTo resume it, give its own settings "
+            f"(--cfg {shlex.quote(str(folder.path / RUN_CONFIG))}). Or give another folder with -o."
+        )
+
+
+def is_finished(config: Config, about: Record, folder: RunFolder) -> bool:
+    if not (result := about.get("result")):
+        return False
+    done = counted(result["iterations"], "iteration")
+    if result["iterations"] >= config.SOLVER.MAX_ITER:
+        log.info(f"The run in {folder.path} has already finished, after {done}.")
+        return True
+    if result["stopped_early"] and 0 < config.SOLVER.PATIENCE <= about["config"]["SOLVER.PATIENCE"]:
+        log.info(f"The run in {folder.path} has already stopped early, after {done}. SOLVER.PATIENCE 0 lets it go on.")
+        return True
+    return False
+
+
+def last_state(folder: RunFolder, config: Config, result: Record | None) -> Snapshot | None:
+    """None for a run that never saved. One with a `result` had finished, and is being made longer."""
+    start = folder.latest_snapshot()
+    if start and start.done > config.SOLVER.MAX_ITER:
+        raise InputError(
+            f"{folder.path} is already at iteration {start.done:,}, past SOLVER.MAX_ITER. Give at least that."
+        )
+    if result:
+        if start is None:
+            raise InputError(
+                f"{folder.path} has no snapshot to go on from. Train into another folder, "
+                f"with TRAIN.WEIGHTS {folder.path}."
+            )
+        folder.keep_final(result["iterations"])
+    return start

@@ -1,0 +1,111 @@
+"""Everything that happens before the first step. Whatever can be known to fail, fails here."""
+
+import importlib.util
+from pathlib import Path
+from typing import NamedTuple
+
+from rcnn_cli.config.merge import Request, build, settings_of, to_yaml
+from rcnn_cli.config.parse import RUN_CONFIG
+from rcnn_cli.config.schema import Config
+from rcnn_cli.config.validate import require_model, warn_of_unread_anchors
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.fit_config import warn_of_misfit
+from rcnn_cli.data.sources.locate import anchored, require_data
+from rcnn_cli.data.splits.assign import Data, read_data
+from rcnn_cli.data.splits.of_run import has_split, split_of_run
+from rcnn_cli.data.splits.split_file import SPLIT
+from rcnn_cli.files.atomic import write_bytes
+from rcnn_cli.messages import InputError, counted, log
+from rcnn_cli.model.build import build_detector
+from rcnn_cli.training import resume
+from rcnn_cli.training.run_folder import Record, RunFolder, Snapshot
+from rcnn_cli.weights import resolve_config
+from rcnn_cli.weights.load import load_for_training, named_after
+from rcnn_cli.weights.read import BEST, read_weights
+from rcnn_cli.weights.types import Weights
+
+
+class Job(NamedTuple):
+    config: Config
+    data: Data
+    folder: Path
+    start: Snapshot
+
+
+def prepare(request: Request, folder: RunFolder) -> Job | Record:
+    """The job to run, or the stored result if there is nothing left to do."""
+    asked = request.build()
+    require_model(asked)
+    warn_of_unread_anchors(asked)
+    if asked.TENSORBOARD and not importlib.util.find_spec("tensorboard"):
+        raise InputError("TENSORBOARD needs a package that is not installed: pip install tensorboard")
+    about = folder.about()
+    if about is None:
+        resume.mention_unfinished(asked, folder)
+        require_data(asked)  # a wrong path should not have to wait for a download
+        weights = _first_weights(asked)
+        job = _new_job(request, weights, folder)
+        about = resume.identity(asked, job.data, weights)
+    else:
+        config, data = resume.resumed(request, about, folder)
+        if resume.is_finished(config, about, folder):
+            return dict(about["result"], weights=str(folder.path / BEST))
+        folder.keep_config_unless(to_yaml(build(about["config"])))
+        start = resume.last_state(folder, config, about.pop("result", None))
+        job = Job(config, data, folder.path, start or _first_state(config, data, _first_weights(config)))
+        log.info(f"Resuming from iteration {job.start.done:,}.")
+    log.info(_plan(job))
+    folder.write_about(about | {"config": settings_of(job.config)})
+    if has_split(about) and not (folder.path / SPLIT).exists():
+        job.data.split().write(folder.path)
+    write_bytes(folder.path / RUN_CONFIG, to_yaml(job.config).encode())
+    return job
+
+
+def _plan(job: Job) -> str:
+    train, val = job.data.train, job.data.val
+    length = job.config.SOLVER.MAX_ITER
+    epochs = length * job.config.batch_size / len(train.images)
+    return (
+        f"Learning {counted(len(train.classes), 'class')} from {counted(len(train.images), 'image')}, and validating "
+        f"on {len(val.images):,}: {counted(length, 'iteration')} of {counted(job.config.batch_size, 'image')} "
+        f"({epochs:,.1f} epochs), into {job.folder}."
+    )
+
+
+def _new_job(request: Request, weights: Weights | None, folder: RunFolder) -> Job:
+    config = resolve_config.with_weights(request, weights)
+    findings = Findings()
+    data = read_data(config, findings, earlier=split_of_run(config.TRAIN.WEIGHTS, settings=anchored(config)))
+    findings.report()
+    config = resolve_config.with_data(config, request, data.train)
+    misfits = Findings()
+    warn_of_misfit(data, config, misfits)
+    misfits.report()
+    return Job(config, data, folder.path, _first_state(config, data, weights))
+
+
+def _first_weights(config: Config) -> Weights | None:
+    return read_weights(config.TRAIN.WEIGHTS, config.RESNETS.NORM_EPSILON) if config.TRAIN.WEIGHTS else None
+
+
+def _first_state(config: Config, data: Data, weights: Weights | None) -> Snapshot:
+    model = build_detector(config)
+    if weights is None:
+        _require_learnable_body(config)
+    else:
+        load_for_training(model, named_after(weights, data.train), data.train.classes)
+    return Snapshot({f"model.{name}": tensor for name, tensor in model.state_dict().items()}, {}, {})
+
+
+def _require_learnable_body(config: Config) -> None:
+    functions = (config.RESNETS.STEM_FUNC, config.RESNETS.TRANS_FUNC, config.RESNETS.SHORTCUT_FUNC)
+    if not all("_gn_" in name for name in functions):
+        raise InputError(
+            "TRAIN.WEIGHTS is empty, and a body whose norms are frozen cannot learn from nothing. Either give ImageNet "
+            "weights (TRAIN.WEIGHTS hf://timm/resnet50.a1_in1k, or resnet18), or use GroupNorm: RESNETS.STEM_FUNC "
+            "basic_gn_stem RESNETS.TRANS_FUNC bottleneck_gn_transformation RESNETS.SHORTCUT_FUNC basic_gn_shortcut "
+            "TRAIN.FREEZE_AT 0"
+        )
+    if config.TRAIN.FREEZE_AT or config.TRAIN.FREEZE_CONV_BODY:
+        log.warning("TRAIN.WEIGHTS is empty, so the frozen stages keep their random weights. Set TRAIN.FREEZE_AT 0.")

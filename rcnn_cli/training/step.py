@@ -1,0 +1,131 @@
+"""One iteration: the gradient of this process's groups of images, its sum over all processes, and the update."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rcnn_cli.messages import counted, log
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.runtime.async_copy import Later
+from rcnn_cli.runtime.cuda_graphs import release_memory, with_room
+from rcnn_cli.runtime.device import Runtime
+from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.out_of_memory import OutOfMemory, out_of_memory_or_raise
+from rcnn_cli.structures import Batch
+from rcnn_cli.training.flat_parameters import FlatParameters
+from rcnn_cli.training.optimizer import SOLVERS
+from rcnn_cli.weights.types import Tensors
+
+_MOST_TERMS = 64  # of the loss
+
+
+class Wishes(NamedTuple):
+    """They travel with the gradient, so that all processes act on them at the same step."""
+
+    stop: bool = False
+    save: bool = False
+
+
+_NO_WISHES = Wishes()
+
+
+class Outcome(NamedTuple):
+    """What a step came to, over all processes."""
+
+    losses: dict[str, float]
+    gradient_norm: float
+    wishes: Wishes  # of any process
+
+
+class Step:
+    def __init__(self, model: Detector, runtime: Runtime, team: Team) -> None:
+        self.model = model.to(runtime.device).use(runtime.kernels)
+        self.config = model.config
+        self.runtime, self.team = runtime, team
+        self.parameters = FlatParameters(model)
+        self.solver = SOLVERS[self.config.SOLVER.OPTIMIZER](self.parameters, self.config)
+        # The losses and wishes follow the gradient in one buffer, so that one exchange carries them all.
+        sizes = [len(self.parameters.flat), _MOST_TERMS, 1, len(Wishes._fields)]
+        self.buffer = self.parameters.flat.new_zeros(sum(sizes))
+        self.gradient, self.losses, self.norm, self.wishes = self.buffer.split(sizes)
+        self.report = self.buffer[len(self.gradient) :]
+        self.gradients = list(self.parameters.views(self.gradient).values())
+        self.terms: list[str] = []
+        self.scales_loss = runtime.precision == "fp16"  # whose small gradients would otherwise round to 0
+        self.loss_scale = self.buffer.new_full((), 1024 if self.scales_loss else 1)
+        self.groups_at_once = 1 if runtime.device.type == "cpu" else self.config.NUM_GPUS
+        self.forward_and_backward = runtime.replayed(self._pass)
+
+    def __call__(self, batch: Batch | None, iteration: int, wishes: Wishes = _NO_WISHES) -> Later:
+        """A process with no group of its own gives no `batch`. Hand the result to `outcome` when it is needed."""
+        with self.runtime.active():
+            while reason := self._accumulate(batch):
+                self._make_room(batch, reason)
+            for place, wish in zip(self.wishes, wishes):
+                if wish:
+                    place.fill_(1)
+            self.team.add_up(self.buffer)
+            self._update(iteration)
+            return Later(self.report)
+
+    def outcome(self, later: Later) -> Outcome:
+        [report] = later.read()
+        losses, [norm], wishes = (part.tolist() for part in report.split([_MOST_TERMS, 1, len(Wishes._fields)]))
+        # A process with no group has not seen the terms' names, and needs only their sum.
+        named = dict(zip(self.terms, losses)) if self.terms else {"loss": sum(losses)}
+        return Outcome(named, norm, Wishes(*(wish > 0 for wish in wishes)))
+
+    def _accumulate(self, batch: Batch | None) -> str | None:
+        """Gives PyTorch's message if memory ran out."""
+        images = self.groups_at_once * self.config.TRAIN.IMS_PER_BATCH
+
+        def from_zero() -> None:
+            self.buffer.zero_()
+            if batch is not None:
+                for start in range(0, len(batch.pixels), images):
+                    self.forward_and_backward(batch.rows(start, start + images))
+
+        try:
+            with_room(from_zero, self.runtime.device)
+        except (RuntimeError, MemoryError) as error:
+            return out_of_memory_or_raise(error)
+        return None
+
+    def _pass(self, batch: Batch) -> tuple[Tensor, ...]:
+        """Forward and backward. This is what a graph holds."""
+        share = len(batch.pixels) / self.config.batch_size
+        losses = self.model.losses(batch)
+        self.terms = list(losses)
+        values = torch.stack(list(losses.values())) * share
+        self.parameters.add_gradient(values.sum() * self.loss_scale, self.gradients)
+        self.losses[: len(values)] += values.detach()
+        return ()
+
+    def _update(self, iteration: int) -> None:
+        if self.scales_loss:
+            self.gradient /= self.loss_scale
+        norm = torch.sqrt(torch.dot(self.gradient, self.gradient), out=self.norm[0])
+        if longest := self.config.SOLVER.CLIP_NORM:
+            self.gradient *= (longest / norm).clamp(max=1)
+        self.solver.update(self.gradient, self.report.sum().abs() < torch.inf, iteration)
+        if self.scales_loss:  # halved on overflow, and doubled over a thousand steps without one
+            self.loss_scale.mul_(torch.where(norm < torch.inf, 2 ** (1 / 1000), 0.5)).clamp_(max=65536)
+
+    def _make_room(self, batch: Batch | None, reason: str) -> None:
+        """Take fewer groups at a time, which alters the result by rounding alone."""
+        groups = 0 if batch is None else len(batch.pixels) // self.config.TRAIN.IMS_PER_BATCH
+        if min(groups, self.groups_at_once) <= 1:
+            raise OutOfMemory(
+                f"One group of {counted(self.config.TRAIN.IMS_PER_BATCH, 'image')} does not fit in memory. Lower "
+                "TRAIN.IMS_PER_BATCH (and raise NUM_GPUS to keep the batch), TRAIN.SCALES and TRAIN.MAX_SIZE, or "
+                f"TRAIN.BATCH_SIZE_PER_IM.\n{reason}"
+            )
+        self.groups_at_once = -(-min(groups, self.groups_at_once) // 2)
+        log.info(f"The batch does not fit in memory, so it runs {counted(self.groups_at_once, 'group')} at a time.")
+        release_memory(self.runtime.device)
+
+    def state(self) -> Tensors:
+        """Everything that the next step depends on. Copying into these restores it."""
+        weights = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
+        return weights | self.solver.state() | ({"loss_scale": self.loss_scale} if self.scales_loss else {})

@@ -1,0 +1,103 @@
+"""The few ways in which other tools lay out the same numbers."""
+
+import torch
+from torch import Tensor
+
+from rcnn_cli.weights.convert.infer_config import count, pooled_channels
+from rcnn_cli.weights.convert.key_maps import Table
+from rcnn_cli.weights.types import Tensors
+
+_FC6 = "box_head.trunk.fc6.weight"
+
+
+def translated(tensors: Tensors, table: Table) -> Tensors:
+    """A layer that the table lacks keeps its name, and so fits no model."""
+    split = {name: name.rpartition(".") for name in tensors}
+    return {table.get(layer, layer) + dot + part: tensors[name].float() for name, (layer, dot, part) in split.items()}
+
+
+def renamed(theirs: Tensors, table: Table) -> Tensors:
+    """Under our names."""
+    ours = translated(theirs, table)
+    if count(ours, r"box_head\.classes\.weight") and not count(ours, r"fpn\..*|box_head\.trunk\.fc6\.weight"):
+        return with_res5_in_head(ours)
+    return ours
+
+
+def with_res5_in_head(tensors: Tensors) -> Tensors:
+    return {name.replace("body.res5.", "box_head.trunk.res5."): tensor for name, tensor in tensors.items()}
+
+
+def without_statistics(theirs: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in theirs.items() if ".norm.running_" not in name}
+
+
+def _with_statistics(tensors: Tensors) -> list[str]:
+    return [name.removesuffix(".norm.running_var") for name in tensors if name.endswith(".norm.running_var")]
+
+
+def with_whole_norms(theirs: Tensors) -> Tensors:
+    """Where Caffe2 left a norm's statistics in the file, the layer's scale and bias belong with them."""
+    parts = {
+        f"{layer}.{part}": f"{layer}.norm.{whole}"
+        for layer in _with_statistics(theirs)
+        for part, whole in (("scale", "weight"), ("bias", "bias"))
+    }
+    return {parts.get(name, name): tensor for name, tensor in theirs.items()}
+
+
+def fold_batch_norms(tensors: Tensors, epsilon: float) -> Tensors:
+    """Each batch norm as the scale and bias that it comes to once frozen."""
+    folded = dict(tensors)
+    for layer in _with_statistics(tensors):
+        weight, bias, mean, variance = (
+            folded.pop(f"{layer}.norm.{part}") for part in ("weight", "bias", "running_mean", "running_var")
+        )
+        scale = weight * (variance + epsilon).rsqrt()
+        folded[f"{layer}.scale"] = scale
+        folded[f"{layer}.bias"] = bias + (folded.get(f"{layer}.bias", 0) - mean) * scale
+    return folded
+
+
+def unfold_batch_norms(tensors: Tensors, epsilon: float) -> Tensors:
+    unfolded = dict(tensors)
+    for layer in [name.removesuffix(".scale") for name in tensors if name.endswith(".scale")]:
+        scale, bias = unfolded.pop(f"{layer}.scale"), unfolded.pop(f"{layer}.bias")
+        parts = {
+            "weight": scale,
+            "bias": bias,
+            "running_mean": torch.zeros_like(scale),
+            "running_var": torch.full_like(scale, 1 - epsilon),
+        }
+        unfolded |= {f"{layer}.norm.{part}": tensor for part, tensor in parts.items()}
+    return unfolded
+
+
+def fc6_by_place(tensors: Tensors) -> Tensors:
+    """Others flatten a pooled RoI by channel and then by place; we, the other way."""
+    return _swap_fc6(tensors, (pooled_channels(tensors), -1)) if _FC6 in tensors else tensors
+
+
+def fc6_by_channel(tensors: Tensors) -> Tensors:
+    return _swap_fc6(tensors, (-1, pooled_channels(tensors))) if _FC6 in tensors else tensors
+
+
+def _swap_fc6(tensors: Tensors, shape: tuple[int, int]) -> Tensors:
+    return tensors | {_FC6: tensors[_FC6].unflatten(1, shape).mT.flatten(1)}
+
+
+def background_first(tensors: Tensors) -> Tensors:
+    """Detectron2 puts the background's logit last, and gives it neither a box nor a mask."""
+
+    def after_zeros(rows: Tensor, count: int) -> Tensor:
+        return torch.cat([torch.zeros_like(rows[:count]), rows])
+
+    changed = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.startswith("box_head.classes."):
+            changed[name] = tensor.roll(1, 0)
+        elif name.startswith("box_head.deltas."):
+            changed[name] = after_zeros(tensor, 4)
+        elif name.startswith("mask_head.logits.") and len(tensor) + 1 == len(tensors["box_head.classes.bias"]):
+            changed[name] = after_zeros(tensor, 1)
+    return changed

@@ -1,0 +1,52 @@
+"""How much of its own architecture a whole detector brings to a config that starts from it."""
+
+from rcnn_cli.config.architectures import has_box_head
+from rcnn_cli.config.keys import Settings, flatten
+from rcnn_cli.config.merge import Request, build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.config.schema import Config
+from rcnn_cli.weights.types import FEEDING, NETWORK_SECTIONS, READING, Weights
+
+# Keys of the network's sections that only say how it is tested.
+OF_TESTING = ("RETINANET.INFERENCE_TH", "RETINANET.PRE_NMS_TOP_N", "MRCNN.THRESH_BINARIZE")
+# Keys that say which kind of detector it is.
+KIND = ("MODEL.CONV_BODY", "MODEL.FASTER_RCNN", "MODEL.RPN_ONLY", "RETINANET.RETINANET_ON")
+_DECIDED_ELSEWHERE = (*FEEDING, *READING, "MODEL.NUM_CLASSES", "RESNETS.NORM_EPSILON")
+_WIDTHS = ("FPN.DIM", "FAST_RCNN.MLP_HEAD_DIM", "FAST_RCNN.CONV_HEAD_DIM", "MRCNN.DIM_REDUCED", "MRCNN.CONV_HEAD_DIM")
+
+
+def is_of_network(name: str) -> bool:
+    return name.startswith(NETWORK_SECTIONS) and name not in OF_TESTING
+
+
+def brought_by(weights: Weights, request: Request) -> Settings:
+    """All of it, unless the user has chosen a network. Then only its widths, since no others would fit its tensors."""
+    if not weights.is_detector:
+        return {}
+    own = build(*weights.config)
+    settings = {name: value for name, value in _architecture(own).items() if not name.startswith(_lacking(own))}
+    if _chooses_network(request):
+        return {name: value for name, value in settings.items() if name in _WIDTHS}
+    if weights.maker != "rcnn" or not own.MODEL.MASK_ON:  # a published Mask R-CNN is a common start for boxes alone
+        del settings["MODEL.MASK_ON"]
+    return settings
+
+
+def _architecture(config: Config) -> Settings:
+    return {
+        name: value for name, value in flatten(config).items() if is_of_network(name) and name not in _DECIDED_ELSEWHERE
+    }
+
+
+def _lacking(config: Config) -> tuple[str, ...]:
+    """The sections of the parts that a model does not have. Its values for those mean nothing."""
+    has = {"FAST_RCNN.": has_box_head(config), "MRCNN.": config.MODEL.MASK_ON}
+    return tuple(section for section, is_there in has.items() if not is_there)
+
+
+def _chooses_network(request: Request) -> bool:
+    """Whether the config describes another network than the default, masks aside, or the command line does."""
+    given, default = (
+        _architecture(build(*layers, {"MODEL.MASK_ON": False})) for layers in (request.files, read_layers("finetune"))
+    )
+    return given != default or any(name in request.typed for name in KIND)

@@ -1,0 +1,32 @@
+"""From the MODEL that a command is given to a detector with its weights loaded."""
+
+from rcnn_cli.config.merge import Request
+from rcnn_cli.messages import InputError
+from rcnn_cli.model.build import build_detector
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.weights.load import load_whole
+from rcnn_cli.weights.read import read_weights
+from rcnn_cli.weights.resolve_config import for_inference
+from rcnn_cli.weights.types import Classes, Weights
+
+
+def model_weights(source: str | None, request: Request) -> Weights:
+    asked = request.build()
+    if not (source := source or asked.TEST.WEIGHTS):
+        raise InputError("There is no model. Give a run's folder or a weights file, or set TEST.WEIGHTS.")
+    return read_weights(source, asked.RESNETS.NORM_EPSILON)
+
+
+def loaded_model(weights: Weights, request: Request) -> Detector:
+    model = build_detector(for_inference(request, weights), initialise=False)
+    load_whole(model, weights)
+    return model
+
+
+def threshold_of(weights: Weights) -> float:
+    """The least score worth showing: the one that training suggested, if the weights record one."""
+    return 0.5 if weights.threshold is None else weights.threshold
+
+
+def classes_found_by(model: Detector, weights: Weights) -> Classes:
+    return Classes(("object",), (1,)) if model.config.MODEL.RPN_ONLY else weights.classes

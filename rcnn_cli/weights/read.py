@@ -1,0 +1,69 @@
+"""From whatever the user names to `Weights`. Nothing in a file is ever run."""
+
+from pathlib import Path
+from typing import Any
+
+from rcnn_cli.config.merge import build, settings_of
+from rcnn_cli.config.parse import RUN, RUN_CONFIG, read_layers
+from rcnn_cli.files.downloads import fetch
+from rcnn_cli.files.safe_pickle import read_pickle
+from rcnn_cli.files.torch_files import read_torch
+from rcnn_cli.messages import InputError, first_few, log
+from rcnn_cli.weights.checkpoint import PLACES, read_tensors
+from rcnn_cli.weights.convert.importers import imported
+from rcnn_cli.weights.convert.unwrap import unwrapped
+from rcnn_cli.weights.types import FEEDING, READING, Classes, Tensors, Weights
+
+BEST = "model_best.safetensors"
+FINAL = "model_final.safetensors"
+SNAPSHOTS = "snapshots/state_*.safetensors"
+_OLD_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+def read_weights(source: str, epsilon: float = -1) -> Weights:
+    path = fetch(source)
+    path = _inside(path) if path.is_dir() else path
+    if path.suffix == ".onnx":
+        raise InputError(f"{source} is an export, which is for ONNX Runtime. Give the run that it was made from.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise InputError(f"Cannot read the weights {source}: {error.strerror}.") from error
+    content: object
+    if start[8:9] == b"{":  # where a safetensors file's header opens
+        content, record = read_tensors(path)
+        if record:
+            return _ours(source, path, content, record)
+    else:
+        content = read_torch(path) if start.startswith(b"PK") or _OLD_TORCH_MAGIC in start else read_pickle(path)
+    return imported(source, path, unwrapped(content, source), content if isinstance(content, dict) else {}, epsilon)
+
+
+def _inside(folder: Path) -> Path:
+    for name in (BEST, FINAL, "model.safetensors", "model_final.pkl", "model_final.pth"):
+        if (folder / name).is_file():
+            return folder / name
+    if snapshots := sorted(folder.glob(SNAPSHOTS)):
+        log.info(f"{folder} has no {BEST} yet, so this takes its last snapshot, {snapshots[-1].name}.")
+        return snapshots[-1]
+    if runs := sorted(record.parent for record in folder.glob(f"*/{RUN}")):
+        raise InputError(f"{folder} is not a run's folder, but holds some: {first_few(runs)}. Give one of those.")
+    raise InputError(f"The folder {folder} has no {BEST}, and no snapshot.")
+
+
+def _ours(source: str, path: Path, tensors: Tensors, record: dict[str, Any]) -> Weights:
+    if not {"config", "classes", "category_ids"} <= record.keys():
+        raise InputError(f"{source} is only a state to resume from. Resume its run, which then saves weights.")
+    folder = path.parent
+    if "line" in record:  # a snapshot, which also holds the solver's state
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items() if name.startswith("model.")}
+        folder = folder.parent
+    layers = [record["config"]]
+    beside = folder / RUN_CONFIG
+    if beside.is_file() and (folder / RUN).is_file():
+        of_run = settings_of(build(*read_layers(str(beside))))
+        layers.append({name: of_run[name] for name in PLACES})
+    decided = {name: record["config"][name] for name in FEEDING + READING}
+    classes = Classes(tuple(record["classes"]), tuple(record["category_ids"]))
+    return Weights(source, "rcnn", tensors, decided, tuple(layers), classes, record.get("threshold"))

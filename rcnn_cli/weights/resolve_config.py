@@ -1,0 +1,89 @@
+"""The final config: what the user asked for, with what the data and the weights decide."""
+
+from rcnn_cli.config.keys import Settings, checked, flatten
+from rcnn_cli.config.merge import Request, build, fit_schedule, updated
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.fit_config import fitted_to
+from rcnn_cli.data.formats.coco import key
+from rcnn_cli.data.sources.locate import anchored
+from rcnn_cli.messages import InputError, first_few, log
+from rcnn_cli.weights.checkpoint import PLACES
+from rcnn_cli.weights.inherit_config import KIND, OF_TESTING, brought_by, is_of_network
+from rcnn_cli.weights.types import FEEDING, Classes, Weights
+
+_NOT_OF_SCORES = (*PLACES, "TEST.EVAL_PERIOD", "TEST.EVAL_COUNT")
+
+
+def with_weights(request: Request, weights: Weights | None) -> Config:
+    """For training. Weights overrule a config file on their shape and feeding; the command line overrules both."""
+    asked = request.build()
+    if weights is None:
+        return asked
+    decided = weights.decided
+    if weights.maker == "Detectron" and (asked.MODEL.CONVENTIONS, asked.PIXEL_ORDER) == ("detectron", "BGR"):
+        # Its files do not record this, and a config written for one of them does.
+        decided = {name: value for name, value in decided.items() if not (name in FEEDING and request.in_files(name))}
+    decided = brought_by(weights, request) | decided
+    config = request.build(decided)
+    before, after = flatten(asked), flatten(config)
+    if changed := [f"{name} {_bare(after[name])}" for name in decided if before[name] != after[name]]:
+        log.info(f"To suit the weights, using {', '.join(changed)}. The command line can overrule that.")
+    _warn_if_overruled(weights.decided, after, weights)
+    return config
+
+
+def _warn_if_overruled(decided: Settings, settings: Settings, weights: Weights) -> None:
+    for name, value in decided.items():
+        if checked(name, value, weights.source) != settings[name]:
+            log.warning(
+                f"{name} is set to {_bare(settings[name])}, but weights like {weights.source} are made with "
+                f"{_bare(value)}."
+            )
+
+
+def _bare(value: object) -> object:
+    """`PIXEL_MEANS` without the two outer brackets that Detectron gives it."""
+    return value[0][0] if isinstance(value, tuple) and value and isinstance(value[0], tuple) else value
+
+
+def with_data(config: Config, request: Request, train: Dataset) -> Config:
+    return fit_schedule(updated(fitted_to(train, config, request), anchored(config)), len(train.images))
+
+
+def classes_of(train: Dataset) -> Classes:
+    ids = train.category_ids()
+    return Classes(train.classes, tuple(key(ids[name]) for name in train.classes))
+
+
+def for_inference(request: Request, weights: Weights) -> Config:
+    """Our own weights always bring their network. Another maker's take it from the config, if one is given."""
+    if not weights.is_detector:
+        raise InputError(f"{weights.source} is only a ResNet body. Train a detector from it with TRAIN.WEIGHTS.")
+    count = {"MODEL.NUM_CLASSES": len(weights.classes.names) + 1}
+    if weights.maker != "rcnn" and request.files:
+        return updated(with_weights(request, weights), count)
+    files = [
+        {name: value for name, value in layer.items() if value != () and not _is_the_models_own(name)}
+        for layer in request.files
+    ]
+    config = build(*weights.config, *files, weights.decided, request.typed, count)
+    settings = flatten(config)
+    _warn_if_overruled(weights.decided, settings, weights)
+    if request.files:
+        _tell_what_is_taken(request, weights, settings)
+    return config
+
+
+def _tell_what_is_taken(request: Request, weights: Weights, settings: Settings) -> None:
+    own, asked = flatten(build(*weights.config, request.typed)), flatten(request.build())
+    kind = (*KIND, "MODEL.MASK_ON")
+    if others := [f"{name} {asked[name]}" for name in kind if request.in_files(name) and asked[name] != own[name]]:
+        log.warning(f"--cfg describes another network ({first_few(others)}), but {weights.source} brings its own.")
+    of_testing = [name for name in own if name.startswith(("TEST.", *OF_TESTING)) and name not in _NOT_OF_SCORES]
+    if taken := [f"{name} {settings[name]}" for name in of_testing if settings[name] != own[name]]:
+        log.info(f"From --cfg, in place of the model's own: {first_few(taken, 12)}.")
+
+
+def _is_the_models_own(name: str) -> bool:
+    return is_of_network(name) or name == "PIXEL_RANGE"
