@@ -38,6 +38,6 @@ def load(
     from rcnn_cli.inference.predictor import Predictor
     from rcnn_cli.runtime.device import Hardware
 
-    typed = {name: checked(name, value, "In `overrides`") for name, value in (overrides or {}).items()}
-    request = Request(tuple(read_layers(os.fspath(cfg))) if cfg else (), typed)
+    cli_overrides = {name: checked(name, value, "In `overrides`") for name, value in (overrides or {}).items()}
+    request = Request(tuple(read_layers(os.fspath(cfg))) if cfg else (), cli_overrides)
     return Predictor(os.fspath(model), request, Hardware(str(device), precision, plain, owns_process=False))

@@ -7,11 +7,11 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
-    """What the model is given. Boxes here are in each picture's own pixels. Inference reads no ground truth."""
+    """What the model is given. Boxes here are in each image's own pixels. Inference reads no ground truth."""
 
     pixels: Tensor  # [B, 3, H, W] channels last, normalised; each image is at the top left of the canvas
     sizes: Tensor  # [B, 2], resized
-    own_sizes: Tensor  # [B, 2]
+    original_sizes: Tensor  # [B, 2]
     scales: Tensor  # [B, 2]
     seeds: Tensor  # [B]
     proposals: Tensor  # [B, P, 4], the stored ones
@@ -38,7 +38,7 @@ class Proposals(NamedTuple):
 class Detections(NamedTuple):
     """Best first, with D slots an image."""
 
-    boxes: Tensor  # [B, D, 4], in the picture's own pixels
+    boxes: Tensor  # [B, D, 4], in the image's own pixels
     scores: Tensor  # [B, D]
     labels: Tensor  # [B, D], from 1
     valid: Tensor  # [B, D]

@@ -22,13 +22,13 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from rcnn_cli.commands.output import print_table
 from rcnn_cli.config.merge import Request
-from rcnn_cli.data.loading.collate import pack
+from rcnn_cli.data.loading.collate import collate
 from rcnn_cli.data.loading.examples import Example
-from rcnn_cli.data.loading.transforms import fit, padded
+from rcnn_cli.data.loading.transforms import padded, resize_transform
 from rcnn_cli.data.segmentation import MASK_SIDE
-from rcnn_cli.inference.runner import Inference
+from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.runtime.device import DTYPES, Hardware, start_runtime, usual_precision
-from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.runtime.find_device import choose_device
 from rcnn_cli.training.step import Step
 from rcnn_cli.weights.load_detector import loaded_model
@@ -46,8 +46,8 @@ def their_model(kind, size):
             buffer.fill_(0.3)
     levels = {"returned_layers": [2, 3, 4], "extra_blocks": LastLevelP6P7(256, 256)} if kind == "retinanet" else {}
     backbone = detection.backbone_utils._resnet_fpn_extractor(body, 3, **levels)
-    maker = {"faster": detection.FasterRCNN, "mask": detection.MaskRCNN, "retinanet": detection.RetinaNet}[kind]
-    model = maker(
+    origin = {"faster": detection.FasterRCNN, "mask": detection.MaskRCNN, "retinanet": detection.RetinaNet}[kind]
+    model = origin(
         backbone, CLASSES, min_size=min(size), max_size=max(size), **({"detections_per_img": 100} if levels else {})
     )
     scores = model.head.classification_head.cls_logits if levels else model.roi_heads.box_predictor.cls_score
@@ -58,13 +58,13 @@ def their_model(kind, size):
 
 
 def examples_of(size, count, objects=OBJECTS):
-    chance, to = np.random.default_rng(0), fit(np.array(size), min(size), max(size), "floored")
+    rng, to = np.random.default_rng(0), resize_transform(np.array(size), min(size), max(size), "floored")
     for seed in range(count):
-        low = chance.uniform(0, 0.6, (objects, 2))
-        boxes = (np.hstack([low, low + chance.uniform(0.05, 0.4, (objects, 2))]) * np.tile(size, 2)).astype("f")
+        low = rng.uniform(0, 0.6, (objects, 2))
+        boxes = (np.hstack([low, low + rng.uniform(0.05, 0.4, (objects, 2))]) * np.tile(size, 2)).astype("f")
         pixels, labels = (
-            chance.integers(256, size=(*size[::-1], 3), dtype=np.uint8),
-            chance.integers(1, CLASSES - 1, objects),
+            rng.integers(256, size=(*size[::-1], 3), dtype=np.uint8),
+            rng.integers(1, CLASSES - 1, objects),
         )
         masks = np.full((objects, MASK_SIDE, MASK_SIDE), 255, np.uint8)
         yield Example(pixels, True, to, seed, boxes=boxes, labels=labels, masks=masks, mask_extents=boxes)
@@ -77,17 +77,17 @@ def rcnn_model(options, examples, runtime):
     with tempfile.TemporaryDirectory() as scratch:
         torch.save(their_model(options.model, options.size).state_dict(), Path(scratch, "model.pth"))
         model = loaded_model(read_weights(f"{scratch}/model.pth"), Request((), settings))
-    packed = pack(examples, tuple(padded(np.array(options.size), 32).tolist()))
-    return model, runtime.feeder(model.config)(packed)
+    host_batch = collate(examples, tuple(padded(np.array(options.size), 32).tolist()))
+    return model, runtime.to_device(model.config)(host_batch)
 
 
 def ours(options, work, examples):
     runtime = start_runtime(Hardware(options.device, options.precision))
     model, batch = rcnn_model(options, examples, runtime)
     if work == "train":
-        step = Step(model, runtime, Team())
+        step = Step(model, runtime, ProcessGroup())
         return lambda: step(batch, 0) and None
-    inference = Inference(model, runtime)
+    inference = InferenceRunner(model, runtime)
     detect = inference.detect
 
     def infer():

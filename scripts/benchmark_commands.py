@@ -21,7 +21,7 @@ from rcnn_cli.commands.output import print_table
 from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers
 from rcnn_cli.data.checks.findings import Findings
-from rcnn_cli.data.loading.sampler import TrainingOrder
+from rcnn_cli.data.loading.sampler import TrainingSampler
 from rcnn_cli.data.splits.assign import read_data
 
 WARM_UP = 1 / 3  # of the steps, which are left out of the steady rate
@@ -42,9 +42,9 @@ def their_loop(options, work, run):
     """The time at which each batch is done."""
     config = build(*read_layers(str(run / "config.yaml")))
     data, step, device = read_data(config, Findings()), peer(options, work, tuned=True), options.device
-    order = TrainingOrder(data.train.images.sizes, config)
+    order = TrainingSampler(data.train.images.sizes, config)
     if work == "train":
-        dataset, batches = data.train, [[slot.image for slot in order(at).slots] for at in range(options.steps)]
+        dataset, batches = data.train, [[slot.image for slot in order(at).samples] for at in range(options.steps)]
     else:
         dataset, batches = data.val, [[image] for image in range(len(data.val.images))]
     loader = torch.utils.data.DataLoader(

@@ -29,13 +29,13 @@ from rcnn_cli.commands.main import main as rcnn
 from rcnn_cli.commands.output import print_table
 from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers
-from rcnn_cli.data.loading.collate import pack
-from rcnn_cli.data.loading.transforms import fit
+from rcnn_cli.data.loading.collate import collate
+from rcnn_cli.data.loading.transforms import resize_transform
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.ops.nms import nms
 from rcnn_cli.runtime.device import Hardware, Runtime, start_runtime
-from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.training.step import Step
 from tests import stand_in
 
@@ -94,16 +94,16 @@ def traffic(work):
 def count_step(name, objects):
     """On 640x384 pictures that are enlarged to 1333x800. Feeding counts as launches, and not as traffic."""
     config, runtime = build(*read_layers(name), {"MODEL.NUM_CLASSES": 81}), start_runtime(Hardware("cuda"))
-    to = fit(np.array([640, 384]), 800, 1333, config.conventions.resize)
+    to = resize_transform(np.array([640, 384]), 800, 1333, config.conventions.resize)
     examples = examples_of((640, 384), config.batch_size, int(objects))
-    packed = pack([each._replace(is_resized=False, fit=to) for each in examples], (1344, 800))
-    feed, step = runtime.feeder(config), Step(build_detector(config, initialise=False), runtime, Team())
+    host_batch = collate([each._replace(is_resized=False, fit=to) for each in examples], (1344, 800))
+    to_device, step = runtime.to_device(config), Step(build_detector(config, initialise=False), runtime, ProcessGroup())
     start = stand_in.counts()
-    step(feed(packed), 0)
+    step(to_device(host_batch), 0)
     captured = stand_in.counts()
-    step.outcome(step(feed(packed), 1))
+    step.outcome(step(to_device(host_batch), 1))
     replayed = stand_in.counts() - captured
-    step.forward_and_backward, batch = step._pass, feed(packed)
+    step.forward_and_backward, batch = step._pass, to_device(host_batch)
     inside = (captured - start)["captured"] - 1  # the pool's own graph has one kernel
     return [inside, replayed["launches"], replayed["waits"], *traffic(lambda: step(batch, 2)), step.buffer.nbytes >> 20]
 
@@ -148,7 +148,9 @@ def plain_waits():
     options = argparse.Namespace(model="faster", size=[640, 480], device="cpu", precision="fp32", compile=False)
     examples = list(examples_of(options.size, 2))
     model, batch = rcnn_model(options, examples, Runtime(torch.device("cpu")))
-    model.use(Kernels(nms=nms._init_fn))  # the function inside the custom operator, whose own operators then show
+    model.with_kernels(
+        Kernels(nms=nms._init_fn)
+    )  # the function inside the custom operator, whose own operators then show
     for name, work in (
         ("rcnn --plain", lambda: sum(model.losses(batch).values()).backward()),
         ("torchvision", theirs(options, "gradient", examples, tuned=False)),

@@ -15,13 +15,13 @@ import msgspec
 import numpy as np
 
 
-def annotations(images, chance):
+def annotations(images, rng):
     """About 7.3 objects an image, each with a polygon of 24 points."""
     count = round(7.29 * images)
-    boxes = np.hstack([chance.uniform(0, 300, (count, 2)), np.exp(chance.uniform(2, 5.1, (count, 2)))]).round(2)
-    outlines = (boxes[:, None, :2] + boxes[:, None, 2:] * chance.random((count, 24, 2))).round(2).reshape(count, -1)
+    boxes = np.hstack([rng.uniform(0, 300, (count, 2)), np.exp(rng.uniform(2, 5.1, (count, 2)))]).round(2)
+    outlines = (boxes[:, None, :2] + boxes[:, None, 2:] * rng.random((count, 24, 2))).round(2).reshape(count, -1)
     columns = zip(
-        chance.integers(images, size=count).tolist(), chance.integers(80, size=count).tolist(), boxes.tolist(), outlines
+        rng.integers(images, size=count).tolist(), rng.integers(80, size=count).tolist(), boxes.tolist(), outlines
     )
     return {
         "info": {},
@@ -43,15 +43,15 @@ def annotations(images, chance):
 
 
 def write_files(folder):
-    chance = np.random.default_rng(0)
-    train, val = annotations(118_000, chance), annotations(5000, chance)
+    rng = np.random.default_rng(0)
+    train, val = annotations(118_000, rng), annotations(5000, rng)
     found = [
         {key: row[key] for key in ("image_id", "category_id")}
-        | {"bbox": (row["bbox"] * chance.uniform(0.8, 1.2, 4)).round(2).tolist(), "score": chance.random()}
+        | {"bbox": (row["bbox"] * rng.uniform(0.8, 1.2, 4)).round(2).tolist(), "score": rng.random()}
         for row in val["annotations"] * 2
     ]
     found += [
-        {"image_id": place % 5000, "category_id": row["category_id"], "bbox": row["bbox"], "score": chance.random() / 3}
+        {"image_id": place % 5000, "category_id": row["category_id"], "bbox": row["bbox"], "score": rng.random() / 3}
         for place, row in enumerate(train["annotations"][: 500_000 - len(found)])
     ]
     for name, content in (("train", train), ("val", val), ("found", found)):

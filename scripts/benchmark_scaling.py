@@ -23,18 +23,18 @@ PYTHON = (
 )
 
 
-def write_photographs(folder, count, chance, sizes=COCO_SIZES):
+def write_photographs(folder, count, rng, sizes=COCO_SIZES):
     """With about COCO's sizes, bytes a pixel and boxes an image, and its 80 classes. val.json lists them too."""
     (folder / "images").mkdir(parents=True)
     images, annotations = [], []
     for id in range(count):
-        size = sizes[chance.integers(len(sizes))]
-        grain = chance.integers(256, size=(size[1] // 6, size[0] // 6, 3), dtype=np.uint8)
+        size = sizes[rng.integers(len(sizes))]
+        grain = rng.integers(256, size=(size[1] // 6, size[0] // 6, 3), dtype=np.uint8)
         Image.fromarray(grain).resize(size, Image.Resampling.BILINEAR).save(folder / "images" / f"{id}.jpg", quality=90)
         images.append({"id": id, "file_name": f"{id}.jpg", "width": size[0], "height": size[1]})
-        for _ in range(chance.geometric(1 / 7.3)):
-            box = np.hstack([chance.uniform(0, 0.5, 2), chance.uniform(0.02, 0.5, 2)]) * np.tile(size, 2)
-            annotations.append({"image_id": id, "category_id": int(chance.integers(80)), "bbox": box.tolist()})
+        for _ in range(rng.geometric(1 / 7.3)):
+            box = np.hstack([rng.uniform(0, 0.5, 2), rng.uniform(0.02, 0.5, 2)]) * np.tile(size, 2)
+            annotations.append({"image_id": id, "category_id": int(rng.integers(80)), "bbox": box.tolist()})
     categories = [{"id": id, "name": f"class {id}"} for id in range(80)]
     for name in ("train", "val"):
         (folder / f"{name}.json").write_text(

@@ -16,10 +16,10 @@ from PIL import Image
 from rcnn_cli.config.keys import nest
 from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers
-from rcnn_cli.data.loading.collate import pack
+from rcnn_cli.data.loading.collate import collate
 from rcnn_cli.data.loading.examples import Example
-from rcnn_cli.data.loading.to_device import Feeder
-from rcnn_cli.data.loading.transforms import fit, padded
+from rcnn_cli.data.loading.to_device import ToDevice
+from rcnn_cli.data.loading.transforms import padded, resize_transform
 from rcnn_cli.data.segmentation import MASK_SIDE
 from rcnn_cli.ops.fast import stage_fused
 from rcnn_cli.ops.kernels import Kernels
@@ -77,26 +77,26 @@ def demo_config(*layers):
     return build(*read_layers("demo"), {"MODEL.NUM_CLASSES": 4, "TRAIN.IMS_PER_BATCH": 2}, *layers)
 
 
-def random_boxes(chance, count, width=100, height=100):
-    low = chance.uniform(0, 0.7, (count, 2))
-    return (np.hstack([low, low + chance.uniform(0.08, 0.3, (count, 2))]) * [width, height, width, height]).astype("f")
+def random_boxes(rng, count, width=100, height=100):
+    low = rng.uniform(0, 0.7, (count, 2))
+    return (np.hstack([low, low + rng.uniform(0.08, 0.3, (count, 2))]) * [width, height, width, height]).astype("f")
 
 
 def random_example(config, seed, size=(100, 80), objects=3):
-    chance = np.random.default_rng(seed)
-    to = fit(np.array(size), config.TRAIN.SCALES[0], config.TRAIN.MAX_SIZE, config.conventions.resize)
-    boxes = random_boxes(chance, objects, *size)
-    example = Example(chance.integers(256, size=(size[1], size[0], 3), dtype=np.uint8), False, to, seed)
-    example = example._replace(boxes=boxes, labels=chance.integers(1, config.MODEL.NUM_CLASSES, objects))
+    rng = np.random.default_rng(seed)
+    to = resize_transform(np.array(size), config.TRAIN.SCALES[0], config.TRAIN.MAX_SIZE, config.conventions.resize)
+    boxes = random_boxes(rng, objects, *size)
+    example = Example(rng.integers(256, size=(size[1], size[0], 3), dtype=np.uint8), False, to, seed)
+    example = example._replace(boxes=boxes, labels=rng.integers(1, config.MODEL.NUM_CLASSES, objects))
     if config.MODEL.MASK_ON:
-        masks = (chance.random((objects, 4, 4)) < 0.6).repeat(MASK_SIDE // 4, 1).repeat(MASK_SIDE // 4, 2)
+        masks = (rng.random((objects, 4, 4)) < 0.6).repeat(MASK_SIDE // 4, 1).repeat(MASK_SIDE // 4, 2)
         example = example._replace(masks=masks * np.uint8(255), mask_extents=boxes)
-    return example._replace(proposals=random_boxes(chance, 40, *size)) if config.stored_proposals else example
+    return example._replace(proposals=random_boxes(rng, 40, *size)) if config.stored_proposals else example
 
 
 def batch_of(config, examples, canvas=None, dtype=torch.float32, device=CPU):
-    canvas = canvas or padded(np.max([example.fit.size for example in examples], 0), config.pad_multiple).tolist()
-    return Feeder(config, device, dtype)(pack(examples, tuple(canvas)))
+    canvas = canvas or padded(np.max([example.transform.size for example in examples], 0), config.pad_multiple).tolist()
+    return ToDevice(config, device, dtype)(collate(examples, tuple(canvas)))
 
 
 def random_batch(config, images=2, **options):

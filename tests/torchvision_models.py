@@ -18,10 +18,10 @@ def their_model(kind, depth, classes=5, **options):
         low, high = (0.3, 0.9) if name.endswith("weight") else (0.7, 1.3) if name.endswith("var") else (-0.2, 0.2)
         buffer.uniform_(low, high)
     backbone = detection.backbone_utils._resnet_fpn_extractor(body, 3, **levels)
-    maker = {"faster": detection.FasterRCNN, "mask": detection.MaskRCNN, "retinanet": detection.RetinaNet}[kind]
+    origin = {"faster": detection.FasterRCNN, "mask": detection.MaskRCNN, "retinanet": detection.RetinaNet}[kind]
     if kind == "retinanet":
         options = {"detections_per_img": 100} | options
-    model = maker(backbone, classes, min_size=SIZES["TEST.SCALE"], max_size=SIZES["TEST.MAX_SIZE"], **options)
+    model = origin(backbone, classes, min_size=SIZES["TEST.SCALE"], max_size=SIZES["TEST.MAX_SIZE"], **options)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if "cls_score.weight" in name or ("head" in name and "roi" not in name and name.endswith("weight")):
@@ -35,8 +35,8 @@ def their_model(kind, depth, classes=5, **options):
 
 def photograph(width, height):
     """Blotches of several sizes."""
-    chance = np.random.default_rng(width)
-    layers = [Image.fromarray(chance.integers(256, size=(cells, cells, 3), dtype=np.uint8)) for cells in (4, 12, 40)]
+    rng = np.random.default_rng(width)
+    layers = [Image.fromarray(rng.integers(256, size=(cells, cells, 3), dtype=np.uint8)) for cells in (4, 12, 40)]
     return Image.fromarray(np.mean([layer.resize((width, height)) for layer in layers], 0).astype(np.uint8))
 
 

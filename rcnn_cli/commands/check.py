@@ -33,7 +33,7 @@ def check(
     from rcnn_cli.data.sources.locate import data_settings
     from rcnn_cli.data.splits.assign import read_data
     from rcnn_cli.debug.dataset_summary import contact_sheet, describe_data
-    from rcnn_cli.report.drawing import save_picture
+    from rcnn_cli.report.drawing import save_image
 
     asked = o.request_of(cfg, overrides)
     config = asked.build()
@@ -42,7 +42,7 @@ def check(
     summary: dict[str, Any] = {"train": None, "val": None, "pictures": []}
     with results_folder(output, config.OUTPUT_DIR, "check", ["train.png", "val.png"]) as folder:
         try:
-            request = asked._replace(typed=data_settings(data, val, images, exif) | asked.typed)
+            request = asked._replace(cli_overrides=data_settings(data, val, images, exif) | asked.cli_overrides)
             found = read_data(request.build(), findings)
             splits = {"train": found.train, "val": found.val}
             warn_of_misfit(found, fitted_to(found.train, config, request), findings)
@@ -52,7 +52,7 @@ def check(
         for name, dataset in splits.items():
             summary[name] = describe_data(dataset, config)
             if sheet := contact_sheet(dataset):
-                summary["pictures"].append(str(save_picture(folder / f"{name}.png", sheet)))
+                summary["pictures"].append(str(save_image(folder / f"{name}.png", sheet)))
     if as_json:
         print_json(summary | {"findings": [finding._asdict() for finding in findings.found]})
     elif splits:

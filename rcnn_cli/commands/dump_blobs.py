@@ -44,8 +44,8 @@ def dump_blobs(
     from rcnn_cli.data.splits.of_run import split_of_run
     from rcnn_cli.debug.minibatch import Minibatch
     from rcnn_cli.debug.minibatch_choice import pick
-    from rcnn_cli.files.atomic import whole
-    from rcnn_cli.report.drawing import save_picture
+    from rcnn_cli.files.atomic import atomic_write
+    from rcnn_cli.report.drawing import save_image
 
     if image and iteration is not None:
         raise InputError("Give --image or --iteration, not both.")
@@ -61,13 +61,13 @@ def dump_blobs(
             model = loaded_model(model_weights(weights, request), request)
             config = model.config
         split = None if image else split_of_run(weights, data or ()) or split_of_run(cfg, data or ())
-        dataset, plan, config = pick(config, request, image or [], iteration, split, is_trained=bool(weights))
-        minibatch = Minibatch(dataset, plan, config, on_field=iteration is None, model=model)
-        with whole(folder / "blobs.npz") as partial, partial.open("wb") as file:
+        dataset, spec, config = pick(config, request, image or [], iteration, split, is_trained=bool(weights))
+        minibatch = Minibatch(dataset, spec, config, on_field=iteration is None, model=model)
+        with atomic_write(folder / "blobs.npz") as partial, partial.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, **minibatch.blobs)
-        pictures = [str(save_picture(folder / f"{name}.png", picture)) for name, picture in minibatch.pictures()]
+        pictures = [str(save_image(folder / f"{name}.png", picture)) for name, picture in minibatch.pictures()]
     blobs = {name: {"shape": list(blob.shape), "dtype": str(blob.dtype)} for name, blob in minibatch.blobs.items()}
-    members = [{"file_name": dataset.images.names[slot.image], "flipped": slot.flipped} for slot in plan.slots]
+    members = [{"file_name": dataset.images.names[sample.image], "flipped": sample.flipped} for sample in spec.samples]
     if as_json:
         print_json({"file": str(folder / "blobs.npz"), "blobs": blobs, "images": members, "pictures": pictures})
         return

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from rcnn_cli.commands import options as o
 from rcnn_cli.commands.output import print_json, say
-from rcnn_cli.files.outputs import claimed, results_folder
+from rcnn_cli.files.outputs import guard_outputs, results_folder
 from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError, first_few
 
@@ -62,7 +62,7 @@ def export(
             from rcnn_cli.export.onnx import export_onnx as write
         else:
             from rcnn_cli.export.torchvision import export_torchvision as write
-        with claimed(folder, [glob.escape(path.name)]):
+        with guard_outputs(folder, [glob.escape(path.name)]):
             model = loaded_model(weights, request)
             summary = write(model, classes_found_by(model, weights), threshold_of(weights), path)
     if as_json:

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from rcnn_cli.commands import options as o
 from rcnn_cli.commands.output import print_json, print_table, say
-from rcnn_cli.files.outputs import claimed, results_folder
+from rcnn_cli.files.outputs import guard_outputs, results_folder
 from rcnn_cli.messages import InputError, counted
 
 
@@ -51,7 +51,7 @@ def predict(
     with results_folder(output, request.build().OUTPUT_DIR, "predict", [DETECTIONS]) as folder:
         pages = find_pages(sources[1:])
         names = picture_names(pages, folder) if pictures else []
-        with claimed(folder, names):
+        with guard_outputs(folder, names):
             predictor = Predictor(sources[0], request, Hardware(device, precision.value, plain))
             threshold = predictor.threshold if threshold is None else threshold
             summary = predict_files(predictor, pages, threshold, folder, names)

@@ -21,7 +21,7 @@ RELATIVE = {
     "SOLVER.WARM_UP_ITERS": "SOLVER.WARM_UP_FRACTION",
     "TEST.EVAL_PERIOD": "TEST.EVAL_COUNT",
 }
-# The key of a picture's shorter side, and that of the cap on its longer one.
+# The key of an image's shorter side, and that of the cap on its longer one.
 _CAPS = {"TRAIN.SCALES": "TRAIN.MAX_SIZE", "TEST.SCALE": "TEST.MAX_SIZE"}
 
 
@@ -29,7 +29,7 @@ class Request(NamedTuple):
     """What the user asked for, kept in layers because weights overrule the files and not the command line."""
 
     files: tuple[Settings, ...]
-    typed: Settings
+    cli_overrides: Settings
 
     def in_files(self, name: str) -> bool:
         return any(name in layer for layer in self.files)
@@ -37,15 +37,15 @@ class Request(NamedTuple):
     def given_after(self, name: str) -> set[str]:
         """The keys that the command line sets, or a file that is laid over the last one to set `name`."""
         later = takewhile(lambda layer: name not in layer, reversed(self.files))
-        return set(self.typed).union(*later)
+        return set(self.cli_overrides).union(*later)
 
     def implied(self) -> set[str]:
         """The keys whose values the user did not write: caps that grew with a scale."""
-        written, built = ChainMap(self.typed, *reversed(self.files)), flatten(self.build())
+        written, built = ChainMap(self.cli_overrides, *reversed(self.files)), flatten(self.build())
         return {cap for cap in _CAPS.values() if built[cap] != written.get(cap, KEYS[cap].default)}
 
     def build(self, *between: Settings) -> Config:
-        return build(*self.files, *between, self.typed)
+        return build(*self.files, *between, self.cli_overrides)
 
 
 def build(*layers: Settings) -> Config:

@@ -22,7 +22,7 @@ from rcnn_cli.config.fields import (
 Level = Annotated[int, Meta(ge=2, le=7)]
 
 
-class Model(Section, frozen=True):
+class ModelConfig(Section, frozen=True):
     CONVENTIONS: Annotated[
         Literal["detectron", "detectron2", "torchvision"], about("Whose anchors, box widths, losses and resize to use.")
     ] = "detectron"
@@ -47,7 +47,7 @@ class Model(Section, frozen=True):
     EXECUTION_TYPE: str = "dag"
 
 
-class ResNets(Section, frozen=True):
+class ResNetConfig(Section, frozen=True):
     STRIDE_1X1: Annotated[bool, about("A bottleneck strides in its first 1x1 convolution. The weights decide.")] = True
     NUM_GROUPS: Annotated[Few, about("Groups of a bottleneck's 3x3 convolution; above 1 makes a ResNeXt.")] = 1
     WIDTH_PER_GROUP: Annotated[Channels, about("Channels a group in res2. In ResNet-18 and 34, the stem's too.")] = 64
@@ -64,13 +64,13 @@ class ResNets(Section, frozen=True):
     NORM_EPSILON: Annotated[float, about("What imported batch norms add to the variance; -1 for their source's.")] = -1
 
 
-class GroupNorm(Section, frozen=True):
+class GroupNormConfig(Section, frozen=True):
     NUM_GROUPS: Annotated[int, about("Groups of channels; -1 to go by `DIM_PER_GP`.")] = 32
     DIM_PER_GP: Annotated[int, about("Channels a group; -1 to go by `NUM_GROUPS`.")] = -1
     EPSILON: Annotated[Positive, about("Added to the variance.")] = 1e-5
 
 
-class Fpn(Section, frozen=True):
+class FpnConfig(Section, frozen=True):
     FPN_ON: Annotated[bool, about("Build a feature pyramid.")] = False
     MULTILEVEL_RPN: Annotated[bool, about("Put anchors on every level.")] = False
     MULTILEVEL_ROIS: Annotated[bool, about("Pool each RoI from the level that suits its size.")] = False
@@ -89,14 +89,14 @@ class Fpn(Section, frozen=True):
     EXTRA_CONV_LEVELS: Annotated[bool, about("Make the levels above P5 by strided convolutions.")] = False
 
 
-class Rpn(Section, frozen=True):
+class RpnConfig(Section, frozen=True):
     STRIDE: Annotated[Pixels, about("Spacing of anchors when there is no pyramid.")] = 16
     SIZES: Annotated[Positives, about("Anchor sides when there is no pyramid.")] = (64, 128, 256, 512)
     ASPECT_RATIOS: Annotated[Positives, about("Their height over width.")] = (0.5, 1, 2)
     RPN_ON: bool = False
 
 
-class FastRcnn(Section, frozen=True):
+class BoxHeadConfig(Section, frozen=True):
     ROI_BOX_HEAD: Annotated[
         str,
         about(
@@ -112,7 +112,7 @@ class FastRcnn(Section, frozen=True):
     NUM_STACKED_CONVS: Annotated[Few, about("How many it has.")] = 4
 
 
-class MaskHead(Section, frozen=True):
+class MaskHeadConfig(Section, frozen=True):
     ROI_MASK_HEAD: Annotated[
         str, about("`mask_rcnn_heads.mask_rcnn_fcn_head_` and `v1up4convs`, `v1up4convs_gn`, `v1up` or `v0upshare`.")
     ] = ""
@@ -137,7 +137,7 @@ class MaskHead(Section, frozen=True):
     USE_FC_OUTPUT: bool = False
 
 
-class RetinaNet(Section, frozen=True):
+class RetinaNetConfig(Section, frozen=True):
     RETINANET_ON: Annotated[bool, about("Detect in one stage, straight from the anchors.")] = False
     ANCHOR_SCALE: Annotated[Positive, about("Side of a level's smallest anchor, in strides.")] = 4
     SCALES_PER_OCTAVE: Annotated[int, Meta(ge=1, le=16), about("Anchor sizes a level.")] = 3

@@ -19,18 +19,27 @@ from rcnn_cli.config.fields import (
     Section,
     about,
 )
-from rcnn_cli.config.model_schema import FastRcnn, Fpn, GroupNorm, MaskHead, Model, ResNets, RetinaNet, Rpn
+from rcnn_cli.config.model_schema import (
+    BoxHeadConfig,
+    FpnConfig,
+    GroupNormConfig,
+    MaskHeadConfig,
+    ModelConfig,
+    ResNetConfig,
+    RetinaNetConfig,
+    RpnConfig,
+)
 
 Exif = Literal["auto", "displayed", "stored", "stretched"]
 
 
-class SoftNms(Section, frozen=True):
+class SoftNmsConfig(Section, frozen=True):
     ENABLED: Annotated[bool, about("Lower the scores of overlapping detections in place of removing them.")] = False
     METHOD: Annotated[Literal["linear", "gaussian", "hard"], about("How a score falls with the overlap.")] = "linear"
     SIGMA: Annotated[Positive, about("Width of the `gaussian` method.")] = 0.5
 
 
-class BoxVote(Section, frozen=True):
+class BoxVoteConfig(Section, frozen=True):
     ENABLED: Annotated[bool, about("Move each detection to the mean of the boxes that overlap it.")] = False
     VOTE_TH: Annotated[Overlap, about("A box with at least this IoU has a vote.")] = 0.8
     SCORING_METHOD: Annotated[
@@ -40,7 +49,7 @@ class BoxVote(Section, frozen=True):
     SCORING_METHOD_BETA: Annotated[Positive, about("The exponent or temperature of the last three.")] = 1.0
 
 
-class Train(Section, frozen=True):
+class TrainConfig(Section, frozen=True):
     DATASETS: Annotated[tuple[str, ...], about("Folders, json files or catalogue names, trained on as one.")] = ()
     WEIGHTS: Annotated[str, about("A body or a whole detector: a path, a URL, `hf://` or `torchvision://`.")] = ""
     FREEZE_AT: Annotated[int, Meta(ge=0, le=5), about("Keep the stem (1) and stages up to this one fixed.")] = 2
@@ -91,7 +100,7 @@ class Train(Section, frozen=True):
     GENERATE_PROPOSALS_ON_GPU: bool = False
 
 
-class Test(Section, frozen=True):
+class TestConfig(Section, frozen=True):
     DATASETS: Annotated[tuple[str, ...], about("Validation data. Empty holds out a tenth of the training data.")] = ()
     WEIGHTS: Annotated[str, about("The model that `rcnn eval` scores when it is given none.")] = ""
     EVAL_PERIOD: Annotated[Natural, about("Iterations between evaluations in training; 0 for the end only.")] = 0
@@ -109,8 +118,8 @@ class Test(Section, frozen=True):
     NMS: Annotated[Overlap, about("IoU at which a detection suppresses another of its class.")] = 0.3
     DETECTIONS_PER_IM: Annotated[Count, about("Detections kept, and scored, an image.")] = 100
 
-    SOFT_NMS: SoftNms = SoftNms()
-    BBOX_VOTE: BoxVote = BoxVote()
+    SOFT_NMS: SoftNmsConfig = SoftNmsConfig()
+    BBOX_VOTE: BoxVoteConfig = BoxVoteConfig()
 
     PROPOSAL_FILES: Annotated[tuple[str, ...], about("Fast R-CNN's proposals, a file for each of `DATASETS`.")] = ()
     PROPOSAL_LIMIT: Annotated[int, about("Stored proposals used an image; 0 for all.")] = 2000
@@ -125,7 +134,7 @@ class Test(Section, frozen=True):
     PRECOMPUTED_PROPOSALS: bool = True
 
 
-class Solver(Section, frozen=True):
+class SolverConfig(Section, frozen=True):
     MAX_ITER: Annotated[Count, about("Iterations to train for.")] = 40000
     EPOCHS: Annotated[NonNegative, about("If not 0, sets `MAX_ITER` to see each image this many times.")] = 0.0
     MIN_ITER: Annotated[Natural, about("A floor under that. Setting `EPOCHS` again lifts it.")] = 0
@@ -157,7 +166,7 @@ class Solver(Section, frozen=True):
     LOG_LR_CHANGE_THRESHOLD: float = 1.1
 
 
-class DataLoader(Section, frozen=True):
+class DataLoaderConfig(Section, frozen=True):
     NUM_THREADS: Annotated[
         int,
         Meta(ge=-1),
@@ -195,18 +204,18 @@ class Config(Section, frozen=True):
     EXPECTED_RESULTS_RTOL: Annotated[NonNegative, about("...plus this share of the value.")] = 0.1
     EXPECTED_RESULTS_SIGMA_TOL: Annotated[NonNegative, about("Or by this many deviations, where one is given.")] = 4
 
-    MODEL: Model = Model()
-    RESNETS: ResNets = ResNets()
-    GROUP_NORM: GroupNorm = GroupNorm()
-    FPN: Fpn = Fpn()
-    RPN: Rpn = Rpn()
-    FAST_RCNN: FastRcnn = FastRcnn()
-    MRCNN: MaskHead = MaskHead()
-    RETINANET: RetinaNet = RetinaNet()
-    TRAIN: Train = Train()
-    TEST: Test = Test()
-    SOLVER: Solver = Solver()
-    DATA_LOADER: DataLoader = DataLoader()
+    MODEL: ModelConfig = ModelConfig()
+    RESNETS: ResNetConfig = ResNetConfig()
+    GROUP_NORM: GroupNormConfig = GroupNormConfig()
+    FPN: FpnConfig = FpnConfig()
+    RPN: RpnConfig = RpnConfig()
+    FAST_RCNN: BoxHeadConfig = BoxHeadConfig()
+    MRCNN: MaskHeadConfig = MaskHeadConfig()
+    RETINANET: RetinaNetConfig = RetinaNetConfig()
+    TRAIN: TrainConfig = TrainConfig()
+    TEST: TestConfig = TestConfig()
+    SOLVER: SolverConfig = SolverConfig()
+    DATA_LOADER: DataLoaderConfig = DataLoaderConfig()
 
     CLUSTER: detectron_compat.Cluster = detectron_compat.Cluster()
     KRCNN: detectron_compat.KeypointHead = detectron_compat.KeypointHead()

@@ -101,12 +101,16 @@ def _require_body(config: Config, settings: Settings) -> None:
     _require(settings, {"RESNETS.RES5_DILATION": (1,)}, where)
     if not config.stored_proposals:
         coarsest = tuple(range(2, 8 if fpn.EXTRA_CONV_LEVELS else 7))
-        anchored: Supported = {
+        absolute_data_paths: Supported = {
             "FPN.MULTILEVEL_RPN": (True,),
             "FPN.RPN_MIN_LEVEL": (2, 3, 4, 5),
             "FPN.RPN_MAX_LEVEL": coarsest,
         }
-        _require(settings, anchored, where + " and these FPN.EXTRA_CONV_LEVELS" * (fpn.RPN_MAX_LEVEL not in coarsest))
+        _require(
+            settings,
+            absolute_data_paths,
+            where + " and these FPN.EXTRA_CONV_LEVELS" * (fpn.RPN_MAX_LEVEL not in coarsest),
+        )
     if has_box_head(config):
         _require(settings, {"FPN.MULTILEVEL_ROIS": (True,), "FPN.ROI_MAX_LEVEL": (2, 3, 4, 5)}, where)
         if config.RPN.RPN_ON and fpn.RPN_MIN_LEVEL != fpn.ROI_MIN_LEVEL:

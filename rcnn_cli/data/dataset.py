@@ -72,11 +72,11 @@ class Images(Table):
     names: Array  # the file's `file_name`
     is_annotated: Array  # in the file, whatever has been left out since
     paths: Array  # as bytes, which a path need not be text to be
-    sizes: Array  # [I, 2], of the picture as it is read
+    sizes: Array  # [I, 2], of the image as it is read
     upright: Array  # it is read with its EXIF orientation applied
-    box_scales: Array  # [I, 2], the picture's pixels for each unit of the file's coordinates
-    digests: Array  # of a small rendering, as stored; 0 until the pictures are checked, as are the next two
-    contents: Array  # equal for pictures with the same pixels and orientation
+    box_scales: Array  # [I, 2], the image's pixels for each unit of the file's coordinates
+    digests: Array  # of a small rendering, as stored; 0 until the images are checked, as are the next two
+    contents: Array  # equal for images with the same pixels and orientation
     thumbnails: Array  # [I, *THUMBNAIL]
     videos: Array  # the file's `video_id`, or empty text
     is_federated: Array  # as in LVIS: only the classes that it has or lists as absent were looked for
@@ -89,7 +89,7 @@ class Images(Table):
 
     @property
     def frames(self) -> Array:
-        """Each picture's size in the file's coordinates."""
+        """Each image's size in the file's coordinates."""
         frames: Array = self.sizes / self.box_scales
         return frames
 

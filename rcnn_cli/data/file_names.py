@@ -58,7 +58,7 @@ def split_named(name: str) -> SplitName | None:
 
 def match_names(wanted: Iterable[str], listed: Iterable[str]) -> dict[str, list[int]]:
     """For each `wanted` path, the places in `listed` of the longest name that it ends with, or else of the names that
-    end with it, or else of those with its last part. Namesakes in the folders of two splits are different pictures."""
+    end with it, or else of those with its last part. Namesakes in the folders of two splits are different images."""
     whole, endings, names = defaultdict(list), defaultdict(list), [path_parts(name) for name in listed]
     for place, name in enumerate(names):
         whole[name].append(place)

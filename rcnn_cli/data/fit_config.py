@@ -30,7 +30,7 @@ def with_class_count(config: Config, request: Request, train: Dataset) -> Config
             f"MODEL.NUM_CLASSES is {given}, but the data has {counted(count - 1, 'class')} and the background, "
             f"which make {count}"
         )
-        if "MODEL.NUM_CLASSES" in request.typed:
+        if "MODEL.NUM_CLASSES" in request.cli_overrides:
             raise InputError(f"{fact}. Leave it out: the data decides.")
         log.info(f"{fact}. Using that.")
     return updated(config, {"MODEL.NUM_CLASSES": count})

@@ -11,7 +11,7 @@ from rcnn_cli.data.checks.masks import check_masks
 from rcnn_cli.data.dataset import Dataset, union
 from rcnn_cli.data.formats.coco import read_coco
 from rcnn_cli.data.formats.proposals import with_proposals
-from rcnn_cli.data.sources.image_folders import find_pictures
+from rcnn_cli.data.sources.image_folders import find_images
 from rcnn_cli.data.sources.locate import NO_DATA, Role, source_of
 from rcnn_cli.messages import InputError, first_few
 
@@ -35,11 +35,11 @@ def read_checked(
                 "`rcnn eval` of an RPN writes them."
             )
         dataset = with_proposals(dataset, section.PROPOSAL_FILES[index])
-    # Even where only the boxes matter, the pictures can change how they are read, and give sizes that the file lacks.
+    # Even where only the boxes matter, the images can change how they are read, and give sizes that the file lacks.
     if (
         pictures == "needed"
         or not dataset.images.sizes.all()
-        or all(find_pictures(source, dataset.images.names.tolist())[1])
+        or all(find_images(source, dataset.images.names.tolist())[1])
     ):
         dataset = check_images(dataset, source, config.EXIF, role, findings)
     dataset = check_boxes(dataset, findings)

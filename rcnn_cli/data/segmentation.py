@@ -91,9 +91,9 @@ def extent_xywh(mask: Polygons | Rle) -> list[float]:
 
 
 def fits(mask: Polygons | Rle, frame: list[int]) -> bool:
-    """Whether it can be drawn on a picture of that width and height."""
+    """Whether it can be drawn on an image of that width and height."""
     if not isinstance(mask, Rle):
-        # Drawing takes time in proportion to an outline's length, so points far off the picture are refused.
+        # Drawing takes time in proportion to an outline's length, so points far off the image are refused.
         return bool(mask) and all(
             len(part) >= 6 and math.hypot(*part) < 10 * max(frame) * len(part) ** 0.5 for part in mask
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.loading.transforms import Fit, fit, padded
+from rcnn_cli.data.loading.transforms import Transform, padded, resize_transform
 from rcnn_cli.model.anchors import AnchorGrid, Anchors
 from rcnn_cli.model.rpn.targets import label_anchors, thresholds
 from rcnn_cli.ops import boxes as box_ops
@@ -29,7 +29,7 @@ class Boxes(NamedTuple):
     rows: Array  # in the data set's `Objects`
     images: Array
     corners: Tensor
-    sizes: Tensor  # of their resized pictures
+    sizes: Tensor  # of their resized images
     canvases: Array
 
     def some(self, which: Array) -> "Boxes":
@@ -44,10 +44,10 @@ class Coverage(NamedTuple):
     levels: Array  # of its best anchor, counted from the finest; -1 if it overlaps none
 
 
-def training_fits(dataset: Dataset, config: Config) -> Fit:
+def training_fits(dataset: Dataset, config: Config) -> Transform:
     """With several scales, the images take them in turn."""
     scales = np.resize(config.TRAIN.SCALES, len(dataset.images))
-    return fit(dataset.images.sizes, scales, config.TRAIN.MAX_SIZE, config.conventions.resize)
+    return resize_transform(dataset.images.sizes, scales, config.TRAIN.MAX_SIZE, config.conventions.resize)
 
 
 def resized_boxes(dataset: Dataset, config: Config) -> Boxes:
@@ -66,7 +66,7 @@ def resized_boxes(dataset: Dataset, config: Config) -> Boxes:
 
 
 class Reach:
-    """Each box against each cell anchor of each level, an axis at a time. Tensors are [N, levels, slots, xy]."""
+    """Each box against each cell anchor of each level, an axis at a time: [N, levels, anchors_per_cell, xy]."""
 
     def __init__(self, boxes: Boxes, config: Config) -> None:
         grid = AnchorGrid(config)
@@ -92,7 +92,7 @@ class Reach:
         self.touching = (self.anchor_sides + self.box_sides) / 2
         shared = ((self.touching - distance).clamp(min=0).minimum(self.widest) * (first <= last)).prod(3)
         self.areas = self.anchor_sides.prod(2) + self.box_sides.prod(3)
-        self.best_iou = shared / (self.areas - shared)  # [N, levels, slots], and never too high
+        self.best_iou = shared / (self.areas - shared)  # [N, levels, anchors_per_cell], and never too high
 
     def windows(self, threshold: float) -> tuple[Tensor, Tensor]:
         """The first cell and the number of cells, along each axis, where an anchor could be positive for the box."""
@@ -128,9 +128,9 @@ def cover(boxes: Boxes, config: Config) -> Coverage:
 
 def _shortlist(anchors: Anchors, first: Array, extent: Array) -> Tensor:
     """The indices of the anchors in any of the windows."""
-    box, level, slot = np.nonzero(extent.prod(3))
-    left, top = first[box, level, slot].T
-    columns, rows = extent[box, level, slot].T
+    box, level, in_cell = np.nonzero(extent.prod(3))
+    left, top = first[box, level, in_cell].T
+    columns, rows = extent[box, level, in_cell].T
     window = np.repeat(np.arange(len(box)), columns * rows)
     down, across = np.divmod(
         np.arange(len(window)) - (np.cumsum(columns * rows) - columns * rows)[window], columns[window]
@@ -138,7 +138,9 @@ def _shortlist(anchors: Anchors, first: Array, extent: Array) -> Tensor:
     starts = np.cumsum([0, *anchors.counts])
     widths = np.array(anchors.maps)[:, 1]
     cells = (top[window] + down) * widths[level[window]] + left[window] + across
-    return torch.from_numpy(np.unique(np.append(starts[level[window]] + cells * anchors.slots + slot[window], 0)))
+    return torch.from_numpy(
+        np.unique(np.append(starts[level[window]] + cells * anchors.anchors_per_cell + in_cell[window], 0))
+    )
 
 
 def _cover_image(boxes: Boxes, anchors: Anchors, listed: Tensor, config: Config) -> Coverage:
@@ -150,5 +152,5 @@ def _cover_image(boxes: Boxes, anchors: Anchors, listed: Tensor, config: Config)
     if len(best):
         chosen = match(boxes.corners[None], valid, anchors.boxes[best][None], valid.new_ones(1, len(best))).gt_index[0]
         levels = torch.where(labels.matches.gt_iou[0] > 0, anchors.locate(best[chosen]).level, -1)
-    positives = torch.bincount(labels.matches.gt_index[labels.learnt], minlength=count)
+    positives = torch.bincount(labels.matches.gt_index[labels.trained_positive], minlength=count)
     return Coverage(labels.matches.gt_iou[0].numpy(), positives.numpy(), levels.numpy())

@@ -10,7 +10,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 from rcnn_cli.config.schema import Config
 from rcnn_cli.debug.anchor_coverage import Boxes, Coverage
 from rcnn_cli.debug.anchor_summary import is_matched
-from rcnn_cli.files.atomic import whole
+from rcnn_cli.files.atomic import atomic_write
 from rcnn_cli.model.anchors import anchor_levels, cell_anchors
 from rcnn_cli.model.rpn.targets import thresholds
 from rcnn_cli.ops import boxes as box_ops
@@ -47,5 +47,5 @@ def plot_shapes(path: Path, boxes: Boxes, coverage: Coverage, config: Config) ->
         axis.set(major_locator=LogLocator(2), major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
     axes.grid(alpha=0.2)
     axes.legend(loc="upper left")
-    with whole(path) as partial:
+    with atomic_write(path) as partial:
         figure.savefig(partial, format="png")

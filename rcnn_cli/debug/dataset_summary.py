@@ -8,7 +8,7 @@ from PIL import Image
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
-from rcnn_cli.data.images.decode import PictureError, read_picture
+from rcnn_cli.data.images.decode import ImageError, read_image
 from rcnn_cli.data.segmentation import parse_mask, small_mask
 from rcnn_cli.debug.anchor_coverage import resized_boxes
 from rcnn_cli.debug.anchor_summary import SIZES, size_classes
@@ -42,7 +42,7 @@ def contact_sheet(dataset: Dataset) -> Image.Image | None:
     )
     panels = []
     for image in sorted(list(chosen)[:_ON_SHEET]):
-        with suppress(PictureError):
+        with suppress(ImageError):
             panels.append(_annotated(dataset, image))
     return sheet(panels) if panels else None
 
@@ -50,7 +50,7 @@ def contact_sheet(dataset: Dataset) -> Image.Image | None:
 def _annotated(dataset: Dataset, image: int) -> Image.Image:
     images = dataset.images
     objects = dataset.objects_of(image)
-    picture = read_picture(images.paths[image], images.upright[image], _SIDE)
+    picture = read_image(images.paths[image], images.upright[image], _SIDE)
     drawing = Drawing(picture.image, picture.size, _SIDE, _SIDE)
     for row in np.flatnonzero(objects.masks.lengths * ~objects.is_crowd)[:_MOST_DRAWN].tolist():
         mask, extent = small_mask(parse_mask(objects.masks.row(row)))

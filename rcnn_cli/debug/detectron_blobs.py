@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.loading.examples import placed
-from rcnn_cli.data.loading.sampler import Plan
+from rcnn_cli.data.loading.examples import flip_boxes
+from rcnn_cli.data.loading.sampler import BatchSpec
 from rcnn_cli.model.anchors import Anchors, anchor_levels, field_side
 from rcnn_cli.model.retinanet import RetinaTargets
 from rcnn_cli.model.roi_heads.mask_head import MaskTargets
@@ -33,22 +33,22 @@ def input_blobs(batch: Batch, config: Config) -> Blobs:
     return data | {"im_info": torch.cat([batch.sizes.flip(1), batch.scales[:, 1:]], 1).numpy()}
 
 
-def roidb_blob(dataset: Dataset, plan: Plan, config: Config) -> Blobs:
+def roidb_blob(dataset: Dataset, spec: BatchSpec, config: Config) -> Blobs:
     """The annotations, not resized. Detectron pickles them; this is JSON text."""
     entries = []
     images = dataset.images
     offset = config.conventions.offset
-    for slot in plan.slots:
-        objects = dataset.objects_of(slot.image)
-        width, height = images.sizes[slot.image].tolist()
-        boxes = placed(images.corners(objects.boxes_xywh, slot.image), slot.flipped, width)
+    for sample in spec.samples:
+        objects = dataset.objects_of(sample.image)
+        width, height = images.sizes[sample.image].tolist()
+        boxes = flip_boxes(images.corners(objects.boxes_xywh, sample.image), sample.flipped, width)
         entries.append(
             {
-                "id": json.loads(images.ids[slot.image]),
-                "file_name": images.names[slot.image],
+                "id": json.loads(images.ids[sample.image]),
+                "file_name": images.names[sample.image],
                 "width": width,
                 "height": height,
-                "flipped": slot.flipped,
+                "flipped": sample.flipped,
                 "boxes": (boxes - [0, 0, offset, offset]).tolist(),
                 "gt_classes": objects.labels.tolist(),
                 "class_names": [dataset.classes[label - 1] for label in objects.labels],
@@ -60,7 +60,7 @@ def roidb_blob(dataset: Dataset, plan: Plan, config: Config) -> Blobs:
 
 
 def _by_level(values: Tensor, anchors: Anchors) -> list[Tensor]:
-    """`values` [B, A, D] as each level's [B, slots * D, H, W]."""
+    """`values` [B, A, D] as each level's [B, anchors_per_cell * D, H, W]."""
     levels = values.split(anchors.counts, 1)
     return [level.reshape(len(values), *size, -1).permute(0, 3, 1, 2) for level, size in zip(levels, anchors.maps)]
 
@@ -108,10 +108,10 @@ def retina_blobs(targets: RetinaTargets, anchors: Anchors, batch: Batch, config:
         anchor_levels(config), _by_level(states[..., None], anchors), _by_level(targets.deltas, anchors)
     ):
         labels = labels[:, :, : level.cells(batch.pixels.shape[2]), : level.cells(batch.pixels.shape[3])]
-        image, slot, y, x = (labels > 0).nonzero().T
-        box = slot * classes + labels[image, slot, y, x] - 1 if config.RETINANET.CLASS_SPECIFIC_BBOX else slot
+        image, sample, y, x = (labels > 0).nonzero().T
+        box = sample * classes + labels[image, sample, y, x] - 1 if config.RETINANET.CLASS_SPECIFIC_BBOX else sample
         blobs[f"retnet_cls_labels{level.suffix}"] = labels.contiguous()
-        blobs[f"retnet_roi_bbox_targets{level.suffix}"] = deltas.unflatten(1, (-1, 4))[image, slot, :, y, x]
+        blobs[f"retnet_roi_bbox_targets{level.suffix}"] = deltas.unflatten(1, (-1, 4))[image, sample, :, y, x]
         blobs[f"retnet_roi_fg_bbox_locs{level.suffix}"] = torch.stack([image, 4 * box, y, x], 1).float()
     return {name: blob.numpy() for name, blob in blobs.items()}
 

@@ -1,4 +1,4 @@
-"""One training minibatch, made by the code that training runs, as blobs and as pictures."""
+"""One training minibatch, made by the code that training runs, as blobs and as images."""
 
 from collections.abc import Iterator
 
@@ -8,14 +8,14 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
-from rcnn_cli.data.loading.collate import pack
+from rcnn_cli.data.loading.collate import collate
 from rcnn_cli.data.loading.examples import training_example
-from rcnn_cli.data.loading.sampler import Plan
-from rcnn_cli.data.loading.to_device import Feeder
+from rcnn_cli.data.loading.sampler import BatchSpec
+from rcnn_cli.data.loading.to_device import ToDevice
 from rcnn_cli.debug import detectron_blobs
 from rcnn_cli.model.anchors import AnchorGrid, field_side
 from rcnn_cli.model.detector import Detector
-from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnAlone
+from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnOnly
 from rcnn_cli.model.retinanet import retina_targets
 from rcnn_cli.model.roi_heads.mask_head import MaskTargets, mask_targets
 from rcnn_cli.model.roi_heads.targets import RoiTargets, roi_targets
@@ -25,7 +25,7 @@ from rcnn_cli.ops.matching import match
 from rcnn_cli.report.drawing import BLUE, GREEN, RED, WHITE, Drawing, class_colour, sheet
 from rcnn_cli.structures import Proposals
 
-_MOST_DRAWN = 256  # of one kind of box, in one picture
+_MOST_DRAWN = 256  # of one kind of box, in one image
 
 
 class Minibatch:
@@ -33,31 +33,31 @@ class Minibatch:
 
     @torch.no_grad()
     def __init__(
-        self, dataset: Dataset, plan: Plan, config: Config, on_field: bool, model: Detector | None = None
+        self, dataset: Dataset, spec: BatchSpec, config: Config, on_field: bool, model: Detector | None = None
     ) -> None:
         self.dataset = dataset
         self.config = config
-        self.feed = Feeder(config, torch.device("cpu"))
-        examples = [training_example(dataset, slot, config) for slot in plan.slots]
-        self.batch = batch = self.feed(pack(examples, plan.canvas))
+        self.to_device = ToDevice(config, torch.device("cpu"))
+        examples = [training_example(dataset, sample, config) for sample in spec.samples]
+        self.batch = batch = self.to_device(collate(examples, spec.canvas))
         self.blobs = detectron_blobs.input_blobs(batch, config)
         self.states: Tensor | None = None  # [B, A]: above 0 for a positive anchor, and 0 for a negative one
         self.sampled: RoiTargets | None = None
         self.masks: MaskTargets | None = None
         self.proposals = stored_proposals(batch, config.conventions.offset) if config.stored_proposals else None
         if not config.stored_proposals:
-            self._add_anchors(plan, on_field)
-            if isinstance(model, FasterRcnn | RpnAlone):
+            self._add_anchors(spec, on_field)
+            if isinstance(model, FasterRcnn | RpnOnly):
                 self._add_proposals(model)
         if self.proposals is not None and not config.MODEL.RPN_ONLY:
             self.sampled = roi_targets(self.proposals, batch, config, match)
             self.masks = mask_targets(self.sampled, batch, config, match) if config.MODEL.MASK_ON else None
             self.blobs |= detectron_blobs.head_blobs(self.sampled, self.masks, config)
 
-    def _add_anchors(self, plan: Plan, on_field: bool) -> None:
+    def _add_anchors(self, spec: BatchSpec, on_field: bool) -> None:
         config = self.config
         batch = self.batch
-        width, height = plan.canvas
+        width, height = spec.canvas
         self.grid = AnchorGrid(config)
         side = max(field_side(config), width, height)
         self.anchors = (
@@ -70,11 +70,11 @@ class Minibatch:
         else:
             sparse = rpn_targets(self.anchors, batch, config, match)
             self.states = detectron_blobs.anchor_states(sparse, self.anchors)
-            self.blobs |= detectron_blobs.roidb_blob(self.dataset, plan, config) | detectron_blobs.rpn_blobs(
+            self.blobs |= detectron_blobs.roidb_blob(self.dataset, spec, config) | detectron_blobs.rpn_blobs(
                 sparse, self.anchors, config
             )
 
-    def _add_proposals(self, model: FasterRcnn | RpnAlone) -> None:
+    def _add_proposals(self, model: FasterRcnn | RpnOnly) -> None:
         images = [self.batch.rows(image, image + 1) for image in range(len(self.batch.pixels))]  # to spare memory
         each = [model.rpn.propose(model.pyramid(image), image, self.config.TRAIN) for image in images]
         self.proposals = Proposals(*(torch.cat(parts) for parts in zip(*each)))
@@ -83,7 +83,7 @@ class Minibatch:
     def pictures(self) -> Iterator[tuple[str, Image.Image]]:
         """Each with a name for its file."""
         for image in range(len(self.batch.pixels)):
-            picture = Image.fromarray(self.feed.shown(self.batch.pixels[image]))
+            picture = Image.fromarray(self.to_device.shown(self.batch.pixels[image]))
             drawing = Drawing(picture)
             picture = picture.point(lambda level: level * 0.6)  # thin lines need a dark ground
             if self.states is not None:

@@ -10,9 +10,9 @@ from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.file_names import match_names
 from rcnn_cli.data.fit_config import fitted_to, with_class_count
 from rcnn_cli.data.formats.coco import key
-from rcnn_cli.data.loading.examples import Slot
-from rcnn_cli.data.loading.sampler import Plan, TrainingOrder
-from rcnn_cli.data.loading.transforms import fit, padded
+from rcnn_cli.data.loading.examples import SampleSpec
+from rcnn_cli.data.loading.sampler import BatchSpec, TrainingSampler
+from rcnn_cli.data.loading.transforms import padded, resize_transform
 from rcnn_cli.data.read import read_training_files
 from rcnn_cli.data.splits.assign import training_set
 from rcnn_cli.data.splits.split_file import Split
@@ -21,7 +21,7 @@ from rcnn_cli.messages import InputError, first_few
 
 def pick(
     config: Config, request: Request, wanted: list[str], iteration: int | None, split: Split | None, is_trained: bool
-) -> tuple[Dataset, Plan, Config]:
+) -> tuple[Dataset, BatchSpec, Config]:
     """The `wanted` images, or an iteration's batch, or with neither the first group that training would see.
 
     The config is fitted to the data as training would fit it, unless it is that of a model which `is_trained`.
@@ -38,20 +38,20 @@ def pick(
     train = config.TRAIN
     if wanted:
         scales = np.resize(train.SCALES, len(wanted)).tolist()
-        slots = tuple(
-            Slot(_find(dataset, name), scale, train.MAX_SIZE, seed=config.RNG_SEED + place)
+        samples = tuple(
+            SampleSpec(_find(dataset, name), scale, train.MAX_SIZE, seed=config.RNG_SEED + place)
             for place, (name, scale) in enumerate(zip(wanted, scales))
         )
     else:
-        plan = TrainingOrder(dataset.images.sizes, config)(iteration or 0)
+        spec = TrainingSampler(dataset.images.sizes, config)(iteration or 0)
         if iteration is not None:
-            return dataset, plan, config
-        slots = plan.slots[: train.IMS_PER_BATCH]
-    own_sizes = dataset.images.sizes[[slot.image for slot in slots]]
-    sides = np.array([slot.short_side for slot in slots])
-    sizes = fit(own_sizes, sides, train.MAX_SIZE, config.conventions.resize).size
+            return dataset, spec, config
+        samples = spec.samples[: train.IMS_PER_BATCH]
+    original_sizes = dataset.images.sizes[[sample.image for sample in samples]]
+    sides = np.array([sample.short_side for sample in samples])
+    sizes = resize_transform(original_sizes, sides, train.MAX_SIZE, config.conventions.resize).size
     width, height = padded(sizes.max(0), config.pad_multiple).tolist()
-    return dataset, Plan(slots, (width, height)), config
+    return dataset, BatchSpec(samples, (width, height)), config
 
 
 def _find(dataset: Dataset, wanted: str) -> int:

@@ -17,21 +17,21 @@ from rcnn_cli.data.formats.coco_results import DETECTIONS, Results, encode_resul
 from rcnn_cli.data.formats.proposals import write_proposals
 from rcnn_cli.data.loading.examples import inference_example, training_example
 from rcnn_cli.data.loading.loader import load_batches, worker_count
-from rcnn_cli.data.loading.sampler import TrainingOrder
+from rcnn_cli.data.loading.sampler import TrainingSampler
 from rcnn_cli.files.atomic import write_bytes
 from rcnn_cli.inference.batching import inference_order
-from rcnn_cli.inference.runner import Found, Inference
+from rcnn_cli.inference.runner import ImageDetections, InferenceRunner
 from rcnn_cli.messages import log
 from rcnn_cli.metrics.summary import Scores, as_proposals, score_detections, score_proposals
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.progress import Progress
 from rcnn_cli.runtime.device import Runtime
-from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.runtime.out_of_memory import out_of_memory_or_raise
 from rcnn_cli.structures import Batch
 
 PROPOSALS = "proposals.npz"
-_ALONE = Team()
+_ALONE = ProcessGroup()
 _LOSS_IMAGES = 32
 
 
@@ -39,7 +39,7 @@ def evaluate(
     model: Detector,
     dataset: Dataset,
     runtime: Runtime,
-    team: Team = _ALONE,
+    process_group: ProcessGroup = _ALONE,
     official: bool = False,
     should_stop: Callable[[], bool] = lambda: False,
     threshold: float | None = None,
@@ -47,7 +47,7 @@ def evaluate(
     """The team shares the images out, and every process gets the scores."""
     config = model.config
     started = time.perf_counter()
-    shares = team.gather(_detect_share(Inference(model, runtime), dataset, team, should_stop))
+    shares = process_group.gather(_detect_share(InferenceRunner(model, runtime), dataset, process_group, should_stop))
     if None in shares:
         raise KeyboardInterrupt
     by_image = {image: found for share in shares for image, found in (share or {}).items()}
@@ -71,25 +71,25 @@ def score_results(
 
 
 def _detect_share(
-    inference: Inference, dataset: Dataset, team: Team, should_stop: Callable[[], bool]
+    inference: InferenceRunner, dataset: Dataset, process_group: ProcessGroup, should_stop: Callable[[], bool]
 ) -> dict[int, tuple[Results, float]] | None:
     config, found = inference.config, {}
     everyones = list(inference_order(dataset.images.sizes, config, inference.runtime.pixels_at_once))
-    plans = everyones[team.rank :: team.size]
-    workers = min(len(plans), worker_count(config, inference.runtime.device, team.on_this_machine))
-    batches = load_batches(dataset, plans, inference_example, config, workers)
-    total = sum(len(plan.slots) for plan in plans)
+    specs = everyones[process_group.rank :: process_group.size]
+    workers = min(len(specs), worker_count(config, inference.runtime.device, process_group.local_size))
+    batches = load_batches(dataset, specs, inference_example, config, workers)
+    total = sum(len(spec.samples) for spec in specs)
     with closing(batches), Progress("evaluating", total, "image") as progress:
-        for plan, some in zip(plans, inference(batches)):
+        for spec, some in zip(specs, inference(batches)):
             if should_stop():
                 return None
-            for slot, each in zip(plan.slots, some):
-                found[slot.image] = in_file_frame(each, dataset, slot.image, config), each.top_score
+            for sample, each in zip(spec.samples, some):
+                found[sample.image] = in_file_frame(each, dataset, sample.image, config), each.top_score
             progress.advance(len(some))
     return found
 
 
-def in_file_frame(found: Found, dataset: Dataset, image: int, config: Config) -> Results:
+def in_file_frame(found: ImageDetections, dataset: Dataset, image: int, config: Config) -> Results:
     scale = dataset.images.box_scales[image]
     count = len(found.scores)
     boxes = found.boxes / np.tile(scale, 2)
@@ -115,10 +115,10 @@ def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime) -> floa
     dataset = for_training(dataset, config, Findings())
     if not len(dataset.images):
         return None
-    order = TrainingOrder(dataset.images.sizes, config)
-    feed = runtime.feeder(config)
-    plans = map(order, range(-(-min(len(dataset.images), _LOSS_IMAGES) // config.batch_size)))
-    batches = map(feed, load_batches(dataset, plans, training_example, config, 0))
+    sampler = TrainingSampler(dataset.images.sizes, config)
+    to_device = runtime.to_device(config)
+    specs = map(sampler, range(-(-min(len(dataset.images), _LOSS_IMAGES) // config.batch_size)))
+    batches = map(to_device, load_batches(dataset, specs, training_example, config, 0))
 
     def total(batch: Batch) -> tuple[torch.Tensor]:
         return (torch.stack(list(model.losses(batch).values())).sum(),)

@@ -1,4 +1,4 @@
-"""Scoring a file of detections, which needs neither a model nor the pictures."""
+"""Scoring a file of detections, which needs neither a model nor the images."""
 
 from contextlib import suppress
 from functools import partial
@@ -8,7 +8,7 @@ from rcnn_cli.config.merge import Request
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.boxes import check_boxes, for_scoring, warn_of_detection_limit
 from rcnn_cli.data.checks.findings import Findings
-from rcnn_cli.data.checks.images import with_pictures_at_hand
+from rcnn_cli.data.checks.images import with_images_at_hand
 from rcnn_cli.data.checks.masks import check_masks
 from rcnn_cli.data.dataset import Dataset, union
 from rcnn_cli.data.formats.coco import read_coco
@@ -30,10 +30,10 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
     if not (options.data or config.TEST.DATASETS or config.TRAIN.DATASETS):
         raise InputError("Give the annotations to score against with --data.")
     file = ResultsFile(path)
-    own = split_of_run(options.run, options.data, request.typed)
+    own = split_of_run(options.run, options.data, request.cli_overrides)
     with suppress(InputError):
         own = own or read_split(path.parent)  # `rcnn eval` leaves it beside its detections
-    sets = scored_sets(config, options.data, request.typed, own, findings, partial(_read, file.has_masks))
+    sets = scored_sets(config, options.data, request.cli_overrides, own, findings, partial(_read, file.has_masks))
     dataset = union([each.whole for each in sets])
     with_masks = file.has_masks and bool(dataset.images.sizes.all() and dataset.objects.masks.lengths.any())
     if file.has_masks and not with_masks:
@@ -60,5 +60,5 @@ def _read(with_masks: bool, config: Config, role: Role, index: int, findings: Fi
         of_masks = Findings()
         dataset = check_masks(dataset, of_masks)
         findings.found += [] if of_masks.errors else of_masks.found  # with no masks at all, the boxes are still scored
-    # The report shows the pictures, and a split depends on them.
-    return with_pictures_at_hand(dataset, source, config.EXIF, decode=role == "TRAIN")
+    # The report shows the images, and a split depends on them.
+    return with_images_at_hand(dataset, source, config.EXIF, decode=role == "TRAIN")

@@ -20,7 +20,7 @@ from rcnn_cli.data.splits.of_run import run_of, split_of_run
 from rcnn_cli.data.splits.split_file import SPLIT
 from rcnn_cli.evaluation.evaluate import PROPOSALS, evaluate, score_results, write_detections
 from rcnn_cli.evaluation.options import ScoringOptions
-from rcnn_cli.files.outputs import claimed
+from rcnn_cli.files.outputs import guard_outputs
 from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import counted, log
 from rcnn_cli.metrics.coco import Figures
@@ -42,8 +42,8 @@ def score_model(
     weights = model_weights(source, request)
     model = loaded_model(weights, request)
     config, findings = model.config, Findings()
-    own = split_of_run(weights.source, options.data, request.typed)
-    sets = scored_sets(config, options.data, request.typed, own, findings, read_checked)
+    own = split_of_run(weights.source, options.data, request.cli_overrides)
+    sets = scored_sets(config, options.data, request.cli_overrides, own, findings, read_checked)
     datasets = [_for_model(each.dataset, weights, config, findings) for each in sets]
     findings.report()
     key = "RETINANET.INFERENCE_TH" if config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
@@ -54,7 +54,7 @@ def score_model(
     for place, (each, dataset) in enumerate(zip(sets, datasets), 1):
         log.info(f"Scoring {counted(len(dataset.images), 'image')} of {dataset.source}.")
         into = folder / f"{place}-{Path(each.name).stem}" if len(sets) > 1 else folder
-        with claimed(into, WRITTEN):
+        with guard_outputs(into, WRITTEN):
             scores = evaluate(model, dataset, runtime, official=options.official, threshold=options.threshold)
             _write(into, scores, weights, held_out=each.split is not None)
             figures[each.name] = scores.figures | {"file": str(write_detections(into, scores))}

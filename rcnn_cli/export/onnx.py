@@ -13,12 +13,12 @@ from PIL import Image
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.images.arrays import array_picture
-from rcnn_cli.data.loading.collate import pack
-from rcnn_cli.data.loading.examples import Slot, example_of
+from rcnn_cli.data.images.arrays import from_array
+from rcnn_cli.data.loading.collate import collate
+from rcnn_cli.data.loading.examples import SampleSpec, example_of
 from rcnn_cli.data.loading.transforms import padded
 from rcnn_cli.files.atomic import write_bytes
-from rcnn_cli.inference.runner import THRESHOLD, Found, Inference
+from rcnn_cli.inference.runner import THRESHOLD, ImageDetections, InferenceRunner
 from rcnn_cli.messages import InputError, RunError, log
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.runtime.device import Runtime
@@ -27,7 +27,7 @@ from rcnn_cli.weights.types import Classes
 SIZES = "any height and width"
 _INPUT = "uint8 RGB [height, width, 3]"
 _DEEP_INPUT = "float32 [height, width, 1 or 3] with the file's own levels"
-_COMPARED = 20  # of a picture's detections; further down, near ties fall either way
+_COMPARED = 20  # of an image's detections; further down, near ties fall either way
 
 
 def export_onnx(model: Detector, classes: Classes, threshold: float, path: Path) -> dict[str, Any]:
@@ -87,11 +87,11 @@ def _python(config: Config, outputs: list[str], threshold: float, path: Path) ->
 
 
 def _check(graph: Any, model: Detector) -> tuple[float, float]:
-    """The largest errors. A trained model sees nothing in made-up pictures, so both get a score threshold of 0."""
+    """The largest errors. A trained model sees nothing in made-up images, so both get a score threshold of 0."""
     import onnx
     import onnxruntime
 
-    inference = Inference(model, Runtime(torch.device("cpu")), lowest_score=0)
+    inference = InferenceRunner(model, Runtime(torch.device("cpu")), lowest_score=0)
     config = model.config
     for constant in graph.graph.initializer:
         if constant.name.endswith(THRESHOLD):
@@ -103,15 +103,15 @@ def _check(graph: Any, model: Detector) -> tuple[float, float]:
         picture = _blotches(round(width * test.SCALE) + 1, round(height * test.SCALE) + 1)
         if config.PIXEL_RANGE:
             picture = np.interp(picture, (0, 255), config.PIXEL_RANGE).astype(np.float32)
-        example = example_of(array_picture(picture, config.PIXEL_RANGE), Slot(0, test.SCALE, test.MAX_SIZE), config)
-        canvas = padded(example.fit.size, config.pad_multiple).tolist()
-        ((ours,),) = inference([pack([example], (canvas[0], canvas[1]))])
+        example = example_of(from_array(picture, config.PIXEL_RANGE), SampleSpec(0, test.SCALE, test.MAX_SIZE), config)
+        canvas = padded(example.transform.size, config.pad_multiple).tolist()
+        ((ours,),) = inference([collate([example], (canvas[0], canvas[1]))])
         errors.append(_errors(ours, session.run(None, {"image": picture})))
     box_error, score_error = np.max(errors, 0).tolist()
     return box_error, score_error
 
 
-def _errors(ours: Found, theirs: list[Array]) -> tuple[float, float]:
+def _errors(ours: ImageDetections, theirs: list[Array]) -> tuple[float, float]:
     boxes, scores, labels, *masks = theirs
     best = slice(_COMPARED)
     box_errors = np.abs(ours.boxes[best, None] - boxes).max(2)
@@ -130,6 +130,6 @@ def _errors(ours: Found, theirs: list[Array]) -> tuple[float, float]:
 
 
 def _blotches(width: int, height: int) -> Array:
-    chance = np.random.default_rng(width)
-    layers = [Image.fromarray(chance.integers(256, size=(cells, cells, 3), dtype=np.uint8)) for cells in (5, 13, 47)]
+    rng = np.random.default_rng(width)
+    layers = [Image.fromarray(rng.integers(256, size=(cells, cells, 3), dtype=np.uint8)) for cells in (5, 13, 47)]
     return np.asarray(np.mean([np.asarray(layer.resize((width, height))) for layer in layers], 0), np.uint8)

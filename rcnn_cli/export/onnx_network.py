@@ -1,4 +1,4 @@
-"""A detector as an ONNX graph, from a picture of any size to its detections.
+"""A detector as an ONNX graph, from an image of any size to its detections.
 
 The network is traced from `Detector.detect` on a canvas of unknown size. onnx_preprocess.py has what comes before it.
 """
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchvision.ops import roi_align
 
 from rcnn_cli.config.schema import Config
-from rcnn_cli.export.onnx_preprocess import _BETWEEN, OPSET, _feeding
+from rcnn_cli.export.onnx_preprocess import NETWORK_INPUTS, OPSET, preprocessing_graph
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.ops.pyramid import Pyramid
@@ -51,11 +51,11 @@ def _roi_align(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, sam
 class _Network(nn.Module):
     def __init__(self, model: Detector) -> None:
         super().__init__()
-        self.model = model.settled(torch.float32).use(Kernels(roi_align=_roi_align))
+        self.model = model.fused_for_inference(torch.float32).with_kernels(Kernels(roi_align=_roi_align))
 
-    def forward(self, pixels: Tensor, sizes: Tensor, own_sizes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
-        unused = [sizes] * (len(Batch._fields) - len(_BETWEEN))
-        found = self.model.detect(Batch(pixels, sizes, own_sizes, scales, *unused))
+    def forward(self, pixels: Tensor, sizes: Tensor, original_sizes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
+        unused = [sizes] * (len(Batch._fields) - len(NETWORK_INPUTS))
+        found = self.model.detect(Batch(pixels, sizes, original_sizes, scales, *unused))
         real = found.valid[0].nonzero()[:, 0]
         outputs = (found.boxes, found.scores, found.labels, found.masks)
         return tuple(output[0, real] for output in outputs[: len(output_names(self.model.config))])
@@ -81,7 +81,7 @@ def onnx_model(model: Detector) -> onnx.ModelProto:
         )
     program = torch.onnx.export(
         traced,
-        input_names=_BETWEEN,
+        input_names=NETWORK_INPUTS,
         output_names=output_names(config),
         opset_version=OPSET,
         custom_translation_table={torch.ops.rcnn.nms.default: _nms},
@@ -92,9 +92,9 @@ def onnx_model(model: Detector) -> onnx.ModelProto:
     for node in network.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of this machine
     return onnx.compose.merge_models(
-        _feeding(config, network.ir_version),
+        preprocessing_graph(config, network.ir_version),
         network,
-        [(name, name) for name in _BETWEEN],
+        [(name, name) for name in NETWORK_INPUTS],
         outputs=output_names(config),
         name="detector",
         producer_name="rcnn",

@@ -8,7 +8,7 @@ import onnx
 from rcnn_cli.config.schema import Config
 
 OPSET = 18
-_BETWEEN = ["pixels", "sizes", "own_sizes", "scales"]
+NETWORK_INPUTS = ["pixels", "sizes", "own_sizes", "scales"]
 # `fit` and `interpolate` of data/loading/transforms.py. Pairs are (height, width) here.
 # Each gives `size`, `scale` and `resized`.
 _PER_AXIS = """
@@ -73,7 +73,7 @@ _FROM_LEVELS = """
     whole_greys = Round(exact_greys)
     greys = Expand(whole_greys, rgb)
 """
-_FEEDING = """
+_PREPROCESSING = """
     <ir_version: {ir_version}, opset_import: ["": {opset}]>
     feeding ({image_type} image)
         => (float[1,3,?,?] pixels, float[1,2] sizes, float[1,2] own_sizes, float[1,2] scales)
@@ -116,10 +116,10 @@ _FEEDING = """
 """
 
 
-def _feeding(config: Config, ir_version: int) -> onnx.ModelProto:
+def preprocessing_graph(config: Config, ir_version: int) -> onnx.ModelProto:
     rule = config.conventions.resize
     low, high = config.PIXEL_RANGE or (0, 255)
-    text = _FEEDING.format(
+    text = _PREPROCESSING.format(
         ir_version=ir_version,
         opset=OPSET,
         short_side=config.TEST.SCALE,
@@ -140,7 +140,7 @@ def _feeding(config: Config, ir_version: int) -> onnx.ModelProto:
     used = {name for node in model.graph.node for name in node.input}
     for unused in [constant for constant in model.graph.initializer if constant.name not in used]:
         model.graph.initializer.remove(unused)
-    kept = {"image", *_BETWEEN}  # the rest must not clash with the network's names
+    kept = {"image", *NETWORK_INPUTS}  # the rest must not clash with the network's names
     for node in model.graph.node:
         for names in (node.input, node.output):
             names[:] = [name if name in kept or not name else f"feeding.{name}" for name in names]

@@ -15,8 +15,8 @@ from rcnn_cli.messages import InputError
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.weights.checkpoint import on_host
 from rcnn_cli.weights.convert import key_maps, tensor_layouts
-from rcnn_cli.weights.convert.infer_config import RETINA_SLOTS
-from rcnn_cli.weights.types import FEEDING, Classes, Tensors
+from rcnn_cli.weights.convert.infer_config import RETINA_ANCHORS_PER_CELL
+from rcnn_cli.weights.types import PREPROCESSING_KEYS, Classes, Tensors
 
 _COMMON = {
     "FPN.FPN_ON": True,
@@ -28,7 +28,7 @@ _COMMON = {
     "RESNETS.WIDTH_PER_GROUP": 64,
 }
 _AS_DEFAULT = (
-    *FEEDING,
+    *PREPROCESSING_KEYS,
     *("MODEL.CONVENTIONS", "RESNETS.STEM_FUNC", "RESNETS.TRANS_FUNC", "RESNETS.SHORTCUT_FUNC"),
     *("TEST.BBOX_REG", "TEST.SOFT_NMS.ENABLED", "TEST.BBOX_VOTE.ENABLED", "BBOX_XFORM_CLIP"),
 )
@@ -114,7 +114,7 @@ def _with_label_zero(tensors: Tensors) -> Tensors:
     """torchvision's RetinaNet has a logit for label 0. Ours has none, so it gets one that never fires."""
     padded = {}
     for name, value in (("classes.weight", 0.0), ("classes.bias", -100.0)):
-        rows = tensors[name].unflatten(0, (RETINA_SLOTS, -1))
+        rows = tensors[name].unflatten(0, (RETINA_ANCHORS_PER_CELL, -1))
         padded[name] = torch.cat([torch.full_like(rows[:, :1], value), rows], 1).flatten(0, 1)
     return padded
 

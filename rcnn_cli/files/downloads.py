@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
-from rcnn_cli.files.atomic import whole
+from rcnn_cli.files.atomic import atomic_write
 from rcnn_cli.files.paths import cache_folder, expand_home
 from rcnn_cli.messages import InputError, log
 from rcnn_cli.progress import Progress
@@ -71,7 +71,7 @@ def _from_url(url: str) -> Path:
     if not path.exists():
         log.info(f"Downloading {url}, which is done once.")
         # torch.hub's downloader would keep a file whose connection was cut.
-        with urlopen(url, timeout=60) as response, whole(path) as partial, partial.open("wb") as file:
+        with urlopen(url, timeout=60) as response, atomic_write(path) as partial, partial.open("wb") as file:
             with Progress("downloading", response.length, "byte") as progress:
                 while chunk := response.read(1 << 20):
                     progress.advance(file.write(chunk))

@@ -26,7 +26,7 @@ def results_folder(given: Path | None, output_dir: str, command: str, names: Seq
     except OSError as error:
         raise InputError(f"Cannot write to the folder {folder}: {error.strerror}. Give another with -o.") from error
     try:
-        with claimed(folder, names):
+        with guard_outputs(folder, names):
             yield folder
     finally:
         with suppress(OSError):
@@ -46,7 +46,7 @@ _LEDGER = ".rcnn-files"
 
 
 @contextmanager
-def claimed(folder: Path, names: Sequence[str]) -> Iterator[None]:
+def guard_outputs(folder: Path, names: Sequence[str]) -> Iterator[None]:
     """Refuse to write the files of these `names` (or patterns) unless each is absent, or as a command left it.
 
     Afterwards, note their checksums in the folder's ledger.
@@ -90,7 +90,7 @@ def _read_ledger(folder: Path) -> dict[str, str]:
 
 
 def _migrated(folder: Path, names: list[str]) -> dict[str, str]:
-    """The first ledgers list only names, and not `predict`'s pictures. A file newer than its ledger was changed."""
+    """The first ledgers list only names, and not `predict`'s images. A file newer than its ledger was changed."""
     written_at = (folder / _LEDGER).stat().st_mtime_ns
     paths = [*(folder / name for name in names), *folder.glob("pictures/*.jpg")]
     unchanged = [path for path in paths if path.is_file() and path.stat().st_mtime_ns <= written_at]

@@ -1,4 +1,4 @@
-"""The pictures that `rcnn predict` is given: files, the folders under a folder, and the pages of a file."""
+"""The images that `rcnn predict` is given: files, the folders under a folder, and the pages of a file."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rcnn_cli.data.images.bit_depth import PixelRange
-from rcnn_cli.data.images.decode import JPEG_SUFFIXES, SUFFIXES, Picture, PictureError, page_numbers, read_pages
+from rcnn_cli.data.images.decode import JPEG_SUFFIXES, SUFFIXES, DecodedImage, ImageError, page_numbers, read_pages
 from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError, first_few, log
 
-MARK = ".made-by-rcnn"  # in a folder of drawn pictures, which is then never taken for input
+MARK = ".made-by-rcnn"  # in a folder of drawn images, which is then never taken for input
 _UNREAD = {".heic", ".heif"}
 
 
@@ -21,7 +21,7 @@ class Page(NamedTuple):
 
 
 def find_pages(arguments: Sequence[str]) -> list[Page]:
-    """Each once, in order. Hidden files, and the pictures of an earlier prediction, are passed over."""
+    """Each once, in order. Hidden files, and the images of an earlier prediction, are passed over."""
     paths = [expand_home(argument) for argument in arguments]
     if missing := [path for path in paths if not os.path.exists(path)]:  # noqa: PTH110 (`Path.exists` can raise)
         raise InputError(f"There is no such image or folder: {first_few(missing)}.")
@@ -60,12 +60,12 @@ def _files_under(folder: Path) -> Iterator[Path]:
         yield from (Path(root, name) for name in sorted(files) if not name.startswith("."))
 
 
-def sources_of(pages: Sequence[Page], pixel_range: PixelRange) -> Iterator[tuple[int, Path | Picture]]:
+def sources_of(pages: Sequence[Page], pixel_range: PixelRange) -> Iterator[tuple[int, Path | DecodedImage]]:
     """Each page's place, and what to give the detector for it. A file of several pages is decoded here, in one pass."""
     for path, group in groupby(range(len(pages)), lambda place: pages[place].path):
         places = list(group)
         frames = [frame for place in places if (frame := pages[place].frame) is not None]
         try:
             yield from zip(places, read_pages(path, frames, pixel_range=pixel_range) if frames else [path])
-        except PictureError as error:
+        except ImageError as error:
             log.warning(f"Cannot read all the pages of {path}: {error}.")

@@ -15,7 +15,7 @@ from rcnn_cli.inference.inputs import MARK, Page, sources_of
 from rcnn_cli.inference.predictor import Prediction, Predictor, Source
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.progress import Progress
-from rcnn_cli.report.drawing import save_picture
+from rcnn_cli.report.drawing import save_image
 
 PICTURES = "pictures"
 
@@ -72,7 +72,7 @@ def predict_files(
 
 
 def _predictions(predictor: Predictor, pages: list[Page], threshold: float) -> Iterator[tuple[int, Source, Prediction]]:
-    """For each page that can be read, in no fixed order: its place, its picture and what was found."""
+    """For each page that can be read, in no fixed order: its place, its image and what was found."""
     sent: dict[int, tuple[int, Source]] = {}  # by its number among those that the detector was given
 
     def sources() -> Iterator[Source]:
@@ -128,6 +128,6 @@ def _draw(found: Prediction, source: Source, target: Path) -> None:
     target.parent.mkdir(exist_ok=True)
     target.with_name(MARK).touch()
     try:
-        save_picture(target, found.drawn_on(source))
+        save_image(target, found.drawn_on(source))
     except InputError as error:  # it has changed since it was read
         log.warning(f"{error} It is not drawn.")

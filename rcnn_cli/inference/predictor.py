@@ -1,4 +1,4 @@
-"""Detecting objects in any pictures: the Python interface, which `rcnn predict` also goes through."""
+"""Detecting objects in any images: the Python interface, which `rcnn predict` also goes through."""
 
 import os
 from collections import deque
@@ -17,38 +17,38 @@ from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.merge import Request
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.images.arrays import array_picture
+from rcnn_cli.data.images.arrays import from_array
 from rcnn_cli.data.images.bit_depth import PixelRange, extent_of, flattened_warning, is_flattened
-from rcnn_cli.data.images.decode import Picture, PictureError, as_picture, decoding, has_pages, read_picture
-from rcnn_cli.data.loading.collate import Packed, pack
-from rcnn_cli.data.loading.examples import Example, Slot, example_of
+from rcnn_cli.data.images.decode import DecodedImage, ImageError, as_decoded, decoding, has_pages, read_image
+from rcnn_cli.data.loading.collate import HostBatch, collate
+from rcnn_cli.data.loading.examples import Example, SampleSpec, example_of
 from rcnn_cli.data.loading.transforms import padded
 from rcnn_cli.inference.batching import images_at_once
-from rcnn_cli.inference.runner import Found, Inference
+from rcnn_cli.inference.runner import ImageDetections, InferenceRunner
 from rcnn_cli.messages import InputError, log
 from rcnn_cli.report.drawing import Drawing, class_colour
 from rcnn_cli.runtime.device import Hardware, start_runtime
 from rcnn_cli.runtime.process_state import default_modes
 from rcnn_cli.weights.load_detector import classes_found_by, loaded_model, model_weights, threshold_of
 
-Source = str | os.PathLike[str] | Image.Image | Array | Tensor | Picture
+Source = str | os.PathLike[str] | Image.Image | Array | Tensor | DecodedImage
 _Canvas = tuple[int, int]
 _Members = list[tuple[int, Example]]  # of a batch, each with its place among the sources
 _Failures = deque[tuple[int, InputError]]
 _LEAST_DRAWN_SIDE = 900
-_MOST_WAITING = 64  # decoded pictures that wait for others of their size
+_MOST_WAITING = 64  # decoded images that wait for others of their size
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """One picture's detections, best first."""
+    """One image's detections, best first."""
 
-    boxes: Array  # [N, 4] as x1, y1, x2, y2, in the pixels of the picture as it is displayed
+    boxes: Array  # [N, 4] as x1, y1, x2, y2, in the pixels of the image as it is displayed
     scores: Array
     labels: Array  # from 1
     names: list[str]
-    size: tuple[int, int]  # the picture's width and height
-    _found: Found = field(repr=False)
+    size: tuple[int, int]  # the image's width and height
+    _found: ImageDetections = field(repr=False)
     _config: Config = field(repr=False)
 
     @cached_property
@@ -69,8 +69,8 @@ class Prediction:
         return [{"size": list(self.size[::-1]), "counts": each} for each in counts]
 
     def drawn_on(self, image: Source) -> Image.Image:
-        """An upright copy of the picture, from 640 to 1,600 pixels long, that shows the detections."""
-        drawing = Drawing(_picture(image, self._config.PIXEL_RANGE, _LEAST_DRAWN_SIDE).image, self.size)
+        """An upright copy of the image, from 640 to 1,600 pixels long, that shows the detections."""
+        drawing = Drawing(_decoded(image, self._config.PIXEL_RANGE, _LEAST_DRAWN_SIDE).image, self.size)
         if self._config.MODEL.MASK_ON:
             zoomed = self._found._replace(boxes=self.boxes * np.float32(drawing.zoom))
             for mask, label in zip(zoomed.masks(*drawing.image.size, self._config), self.labels.tolist()):
@@ -98,18 +98,20 @@ class Predictor:
         self.classes, self.category_ids, _ = classes_found_by(model, weights)
         self.threshold = threshold_of(weights)
         self._has_warned_of_levels = False
-        self._inference = Inference(model, start_runtime(hardware))
+        self._inference = InferenceRunner(model, start_runtime(hardware))
         key = "RETINANET.INFERENCE_TH" if self.config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
-        self._own_threshold = 0.0 if key in request.typed else flatten(self.config)[key]  # one typed outright stands
-        self._lowered: dict[float, Inference] = {}
+        self._own_threshold = (
+            0.0 if key in request.cli_overrides else flatten(self.config)[key]
+        )  # one typed outright stands
+        self._lowered: dict[float, InferenceRunner] = {}
 
-    def _inference_down_to(self, threshold: float | None) -> Inference:
+    def _inference_down_to(self, threshold: float | None) -> InferenceRunner:
         if threshold is not None and not 0 <= threshold <= 1:
             raise InputError(f"The threshold is a score from 0 to 1, not {threshold}.")
         if threshold is None or threshold >= self._own_threshold:
             return self._inference
         usual = self._inference
-        lowered = self._lowered.get(threshold) or Inference(usual.model, usual.runtime, threshold)
+        lowered = self._lowered.get(threshold) or InferenceRunner(usual.model, usual.runtime, threshold)
         self._lowered = {threshold: lowered}  # each holds a copy of the model
         return lowered
 
@@ -133,10 +135,10 @@ class Predictor:
         sent: deque[_Members] = deque()
         failures: _Failures = deque()
 
-        def batches() -> Iterator[Packed]:
+        def batches() -> Iterator[HostBatch]:
             for canvas, members in self._batches(sources, failures):
                 sent.append(members)
-                yield pack([example for _, example in members], canvas)
+                yield collate([example for _, example in members], canvas)
 
         for some in self._inference_down_to(threshold)(batches()):
             for (place, example), every in zip(sent.popleft(), some):
@@ -145,8 +147,8 @@ class Predictor:
                 yield failures.popleft()
         yield from failures
 
-    def _prediction(self, found: Found, example: Example) -> Prediction:
-        width, height = example.fit.own_size.tolist()
+    def _prediction(self, found: ImageDetections, example: Example) -> Prediction:
+        width, height = example.transform.original_size.tolist()
         names = [self.classes[label - 1] for label in found.labels]
         return Prediction(found.boxes, found.scores, found.labels, names, (width, height), found, self.config)
 
@@ -159,7 +161,7 @@ class Predictor:
             except InputError as error:
                 failures.append((place, error))
                 continue
-            width, height = padded(example.fit.size, self.config.pad_multiple).tolist()
+            width, height = padded(example.transform.size, self.config.pad_multiple).tolist()
             alike.setdefault((width, height), []).append((place, example))
             if len(alike[width, height]) == images_at_once((width, height), most_pixels, self.config):
                 yield (width, height), alike.pop((width, height))
@@ -184,12 +186,12 @@ class Predictor:
 
     def _example(self, source: Source) -> Example:
         test = self.config.TEST
-        picture = _picture(source, self.config.PIXEL_RANGE)
+        picture = _decoded(source, self.config.PIXEL_RANGE)
         self._warn_of_loss(source, picture)
-        return example_of(picture, Slot(0, test.SCALE, test.MAX_SIZE), self.config)
+        return example_of(picture, SampleSpec(0, test.SCALE, test.MAX_SIZE), self.config)
 
-    def _warn_of_loss(self, source: Source, picture: Picture) -> None:
-        """Say what the network will not see of a picture: its other pages, or its contrast."""
+    def _warn_of_loss(self, source: Source, picture: DecodedImage) -> None:
+        """Say what the network will not see of an image: its other pages, or its contrast."""
         if isinstance(source, str | os.PathLike) and has_pages(os.fspath(source)):
             log.warning(f"Only the first page of {source} is read. `PIL.ImageSequence.Iterator` gives them all.")
         if picture.levels is not None and not self._has_warned_of_levels:
@@ -208,17 +210,17 @@ def _reading(source: Source) -> Iterator[None]:
     try:
         with decoding():
             yield
-    except PictureError as error:
+    except ImageError as error:
         raise InputError(f"Cannot read {_name(source)}: {error}.") from error
 
 
-def _picture(source: Source, pixel_range: PixelRange, least_side: int | None = None) -> Picture:
+def _decoded(source: Source, pixel_range: PixelRange, least_side: int | None = None) -> DecodedImage:
     with _reading(source):
         if isinstance(source, str | os.PathLike):
-            return read_picture(os.fspath(source), least_side=least_side, pixel_range=pixel_range)
+            return read_image(os.fspath(source), least_side=least_side, pixel_range=pixel_range)
         if isinstance(source, Image.Image):
-            return as_picture(source, pixel_range=pixel_range)
-        return source if isinstance(source, Picture) else array_picture(source, pixel_range)
+            return as_decoded(source, pixel_range=pixel_range)
+        return source if isinstance(source, DecodedImage) else from_array(source, pixel_range)
 
 
 def _kept(source: Source) -> Source:

@@ -32,7 +32,7 @@ def is_judged(dataset: Dataset, results: Results, limit: int) -> Array:
 
 
 def with_ignore_regions(dataset: Dataset) -> Dataset:
-    """After its objects, a crowd over the whole picture for each class that an image has not exhaustively annotated.
+    """After its objects, a crowd over the whole image for each class that an image has not exhaustively annotated.
 
     COCO's scorer ignores a detection that matches nothing but a crowd.
     """

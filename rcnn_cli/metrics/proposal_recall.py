@@ -14,7 +14,7 @@ _SIZES = {"": (0, 1e10), "s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, 1e10
 
 
 def proposal_recall(dataset: Dataset, proposals: Ragged, offset: int, limits: tuple[int, ...] = (100, 1000)) -> Figures:
-    """`AR100`, `ARs100` and so on, for `proposals` in each picture's own pixels, best first."""
+    """`AR100`, `ARs100` and so on, for `proposals` in each image's own pixels, best first."""
     objects, images = dataset.objects, dataset.images
     boxes = images.corners(clipped(dataset), objects.images)
     usable = (

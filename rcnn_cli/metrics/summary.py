@@ -110,7 +110,7 @@ def _task(
 
 
 def as_proposals(dataset: Dataset, results: Results) -> Ragged:
-    """An RPN's `results`, which are sorted by image, as a row of corners for each picture."""
+    """An RPN's `results`, which are sorted by image, as a row of corners for each image."""
     boxes = dataset.images.corners(results.boxes_xywh, results.images)
     return Ragged.of(boxes.astype(np.float32), np.bincount(results.images, minlength=len(dataset.images)))
 

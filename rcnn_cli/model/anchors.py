@@ -1,7 +1,7 @@
 """Anchors: the reference boxes that the RPN scores and moves (Faster R-CNN section 3.1.1, FPN section 4.1).
 
 Each level of the pyramid has a few *cell anchors*, repeated at every cell of its feature map. An image's anchors form
-one list, ordered by level, y, x and slot in the cell, which is also the order of a channels-last network's outputs.
+one list, ordered by level, y, x and place in the cell, which is also the order of a channels-last network's outputs.
 """
 
 import math
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rcnn_cli.config.architectures import anchor_kind
 from rcnn_cli.config.conventions import Conventions, RetinaConventions
-from rcnn_cli.config.model_schema import RetinaNet
+from rcnn_cli.config.model_schema import RetinaNetConfig
 from rcnn_cli.config.schema import Config
 
 _ROW = 1 << 14  # more cells than any row of a feature map has
@@ -49,7 +49,7 @@ def anchor_levels(config: Config) -> list[AnchorLevel]:
     ]
 
 
-def _retina_level(number: int, retina: RetinaNet, conventions: RetinaConventions) -> AnchorLevel:
+def _retina_level(number: int, retina: RetinaNetConfig, conventions: RetinaConventions) -> AnchorLevel:
     steps = retina.SCALES_PER_OCTAVE
     sizes = [retina.ANCHOR_SCALE * 2**number * 2 ** (step / steps) for step in range(steps)]
     whole = tuple(math.floor(size) if conventions.whole_sizes else size for size in sizes)
@@ -62,7 +62,7 @@ def field_side(config: Config) -> int:
 
 
 def cell_anchors(level: AnchorLevel, conventions: Conventions) -> Tensor:
-    """The anchors of the top-left cell, [slots, 4]."""
+    """The anchors of the top-left cell, [anchors_per_cell, 4]."""
     if level.by_size:
         shapes = [(size, ratio) for size in level.sizes for ratio in level.ratios]
     else:
@@ -84,49 +84,51 @@ def _sides(size: float, ratio: float, stride: int, conventions: Conventions) -> 
             return width, height
 
 
-class Place(NamedTuple):
+class AnchorPosition(NamedTuple):
     level: Tensor  # counted from the finest
     y: Tensor
     x: Tensor
-    slot: Tensor
+    in_cell: Tensor
 
 
 @dataclass(frozen=True)
 class Anchors:
     boxes: Tensor  # [A, 4]
     maps: tuple[tuple[int, int], ...]  # rows and columns of each level
-    slots: int
+    anchors_per_cell: int
 
     @property
     def counts(self) -> list[int]:
-        return [rows * columns * self.slots for rows, columns in self.maps]
+        return [rows * columns * self.anchors_per_cell for rows, columns in self.maps]
 
     @cached_property
     def ids(self) -> Tensor:
         """[A], a number for each place, the same on a canvas of any size."""
-        device, step = self.boxes.device, len(self.maps) * self.slots
+        device, step = self.boxes.device, len(self.maps) * self.anchors_per_cell
         y, x = (torch.arange(count, device=device) for count in self.maps[0])
         cells = ((y[:, None] * _ROW + x) * step)[..., None]
-        within = torch.arange(step, device=device).view(-1, self.slots)
+        within = torch.arange(step, device=device).view(-1, self.anchors_per_cell)
         return torch.cat([(cells[:rows, :columns] + own).flatten() for (rows, columns), own in zip(self.maps, within)])
 
-    def locate(self, indices: Tensor) -> Place:
+    def locate(self, indices: Tensor) -> AnchorPosition:
         ids, levels = self.ids[indices], len(self.maps)
-        cell = ids // (levels * self.slots)
-        return Place(ids // self.slots % levels, cell // _ROW, cell % _ROW, ids % self.slots)
+        cell = ids // (levels * self.anchors_per_cell)
+        return AnchorPosition(
+            ids // self.anchors_per_cell % levels, cell // _ROW, cell % _ROW, ids % self.anchors_per_cell
+        )
 
 
 class AnchorGrid(nn.Module):
     """Lays the cell anchors over a canvas. This takes a few small kernels, so nothing is cached."""
 
-    cells: Tensor  # [levels, slots, 4]
+    cells: Tensor  # [levels, anchors_per_cell, 4]
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.levels = anchor_levels(config)
         self.stride_from_map = config.conventions.stride_from_map
         cells = torch.stack([cell_anchors(level, config.conventions) for level in self.levels])
-        self.slots = cells.shape[1]
+        self.anchors_per_cell = cells.shape[1]
         self.register_buffer("cells", cells, persistent=False)
 
     def forward(self, height: int, width: int) -> Anchors:
@@ -138,7 +140,7 @@ class AnchorGrid(nn.Module):
             x = torch.arange(columns, device=device)
             shifts = torch.stack(torch.broadcast_tensors(x * step_x, y * step_y) * 2, -1)  # [rows, columns, 4]
             boxes.append((shifts[:, :, None] + self.cells[index]).view(-1, 4))
-        return Anchors(torch.cat(boxes), maps, self.slots)
+        return Anchors(torch.cat(boxes), maps, self.anchors_per_cell)
 
     def steps(self, height: int, width: int) -> list[tuple[int, int]]:
         """How far apart each level's anchors lie, in x and in y."""

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from rcnn_cli.config.schema import Config
 from rcnn_cli.config.validate import require_model
 from rcnn_cli.model.detector import Detector
-from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnAlone
+from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnOnly
 from rcnn_cli.model.retinanet import RetinaNet
 
 
@@ -23,7 +23,7 @@ class _WithoutDraws(TorchFunctionMode):
 def build_detector(config: Config, initialise: bool = True) -> Detector:
     """With initial weights that depend on `RNG_SEED` alone. One that is about to be loaded need not `initialise`."""
     require_model(config)
-    kind = RetinaNet if config.RETINANET.RETINANET_ON else RpnAlone if config.MODEL.RPN_ONLY else FasterRcnn
+    kind = RetinaNet if config.RETINANET.RETINANET_ON else RpnOnly if config.MODEL.RPN_ONLY else FasterRcnn
     with torch.random.fork_rng(devices=[]), nullcontext() if initialise else _WithoutDraws():
         torch.default_generator.manual_seed(config.RNG_SEED)
         return kind(config)

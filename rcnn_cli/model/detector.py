@@ -1,4 +1,4 @@
-"""What every detector has: a backbone that turns pictures into feature maps, `losses` to learn by, and `detect`."""
+"""What every detector has: a backbone that turns images into feature maps, `losses` to learn by, and `detect`."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -11,13 +11,13 @@ from rcnn_cli.config.architectures import body_of
 from rcnn_cli.config.schema import Config
 from rcnn_cli.model.backbone.fpn import Fpn, LastStage
 from rcnn_cli.model.backbone.resnet import ResNet, stage_channels
-from rcnn_cli.model.layers import Conv, Part
+from rcnn_cli.model.layers import Conv, KernelModule
 from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.ops.pyramid import Pyramid
 from rcnn_cli.structures import Batch, Detections
 
 
-class Detector(Part, ABC):
+class Detector(KernelModule, ABC):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, self.body = config, ResNet(config)
@@ -40,16 +40,16 @@ class Detector(Part, ABC):
     @abstractmethod
     def detect(self, batch: Batch) -> Detections: ...
 
-    def use(self, kernels: Kernels) -> Self:
+    def with_kernels(self, kernels: Kernels) -> Self:
         for part in self.modules():
-            if isinstance(part, Part):
+            if isinstance(part, KernelModule):
                 part.kernels = kernels
         return self
 
-    def settled(self, dtype: torch.dtype) -> Self:
+    def fused_for_inference(self, dtype: torch.dtype) -> Self:
         """A copy for inference alone, whose weights are already folded and of the type that it will be fed."""
         model = copy.deepcopy(self).requires_grad_(False)
         for layer in model.modules():
             if isinstance(layer, Conv):
-                layer.settle(dtype)
+                layer.fuse(dtype)
         return model

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from rcnn_cli.config.schema import Config, Test, Train
+from rcnn_cli.config.schema import Config, TestConfig, TrainConfig
 from rcnn_cli.model.detector import Detector
-from rcnn_cli.model.layers import Part
+from rcnn_cli.model.layers import KernelModule
 from rcnn_cli.model.roi_heads.box_head import BoxHead
 from rcnn_cli.model.roi_heads.mask_head import MaskHead, mask_targets
 from rcnn_cli.model.roi_heads.postprocess import best_detections
@@ -16,7 +16,7 @@ from rcnn_cli.ops.pyramid import Pyramid
 from rcnn_cli.structures import Batch, Detections, Proposals
 
 
-class StoredProposals(Part):
+class StoredProposals(KernelModule):
     """Takes the RPN's place in Fast R-CNN (Girshick 2015), whose proposals come from a file."""
 
     def __init__(self, config: Config) -> None:
@@ -26,14 +26,14 @@ class StoredProposals(Part):
     def losses(self, pyramid: Pyramid, batch: Batch) -> dict[str, Tensor]:
         return {}
 
-    def propose(self, pyramid: Pyramid, batch: Batch, limits: Train | Test) -> Proposals:
+    def propose(self, pyramid: Pyramid, batch: Batch, limits: TrainConfig | TestConfig) -> Proposals:
         return stored_proposals(batch, self.offset)
 
 
 class FasterRcnn(Detector):
     """Two stages that share one set of features. With a mask head it is Mask R-CNN (He et al. 2017).
 
-    picture -> pyramid -> RPN -> proposals -> sampled RoIs -> box head -> loss_cls, loss_bbox
+    image -> pyramid -> RPN -> proposals -> sampled RoIs -> box head -> loss_cls, loss_bbox
                            |                       '--------> mask head -> loss_mask
                            '-> loss_rpn_cls, loss_rpn_bbox
     """
@@ -65,7 +65,7 @@ class FasterRcnn(Detector):
         return found._replace(masks=self.mask_head(pyramid, rois, found.labels, found.valid).sigmoid())
 
 
-class RpnAlone(Detector):
+class RpnOnly(Detector):
     """Its detections are its proposals, all of class 1."""
 
     def __init__(self, config: Config) -> None:
@@ -79,5 +79,5 @@ class RpnAlone(Detector):
         offset = self.config.conventions.offset
         boxes, scores, valid = self.rpn.propose(self.pyramid(batch), batch, self.config.TEST)
         boxes = box_ops.rescale(boxes, 1 / batch.scales[:, None], offset)
-        boxes = box_ops.clip(boxes, batch.own_sizes[:, None], offset)
+        boxes = box_ops.clip(boxes, batch.original_sizes[:, None], offset)
         return best_detections(boxes, scores, valid.long(), scores.shape[1], scores.amax(1))

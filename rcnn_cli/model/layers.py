@@ -11,17 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rcnn_cli.config.model_schema import GroupNorm
+from rcnn_cli.config.model_schema import GroupNormConfig
 from rcnn_cli.messages import InputError
 from rcnn_cli.ops.conv import Geometry, Layer, finish, fold
 from rcnn_cli.ops.kernels import Kernels
 
 Init = Callable[[Tensor], object]
-Norm = GroupNorm | Literal["frozen"] | None
+Norm = GroupNormConfig | Literal["frozen"] | None
 
 
-class Part(nn.Module):
-    """A module that calls kernels. `Detector.use` swaps in faster ones."""
+class KernelModule(nn.Module):
+    """A module that calls kernels. `Detector.with_kernels` swaps in faster ones."""
 
     kernels = Kernels()
 
@@ -40,7 +40,7 @@ def normal(std: float) -> Init:
     return lambda weight: nn.init.normal_(weight, std=std)
 
 
-class Conv(Part):
+class Conv(KernelModule):
     """A convolution, then a bias or a norm, then an optional skip connection and ReLU.
 
     Batch norm cannot learn from two images, so a detector freezes it into a scale and a bias for each channel. The
@@ -70,7 +70,7 @@ class Conv(Part):
         self.relu = relu
         padding = dilation * (size // 2)
         self.geometry = Geometry((stride, stride), (padding, padding), (dilation, dilation), groups)
-        self.norm = _group_norm(outputs, norm) if isinstance(norm, GroupNorm) else None
+        self.norm = _group_norm(outputs, norm) if isinstance(norm, GroupNormConfig) else None
         self.register_buffer("scale", torch.ones(outputs) if norm == "frozen" else None)
         if norm is None:
             self.bias = nn.Parameter(torch.zeros(outputs))
@@ -94,13 +94,13 @@ class Conv(Part):
         y = F.group_norm(y, norm.num_groups, norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.eps)
         return finish(y, skip, self.relu)
 
-    def settle(self, dtype: torch.dtype) -> None:
+    def fuse(self, dtype: torch.dtype) -> None:
         """Fold and convert once and for all, for a model that will learn no more."""
         self.weight = nn.Parameter(self.folded_weight(dtype), requires_grad=False)
         self.scale = None
 
 
-def _group_norm(channels: int, options: GroupNorm) -> nn.GroupNorm:
+def _group_norm(channels: int, options: GroupNormConfig) -> nn.GroupNorm:
     key = "NUM_GROUPS" if options.NUM_GROUPS > 0 else "DIM_PER_GP"
     divisor = getattr(options, key)
     if channels % divisor:
@@ -108,7 +108,7 @@ def _group_norm(channels: int, options: GroupNorm) -> nn.GroupNorm:
     return nn.GroupNorm(divisor if key == "NUM_GROUPS" else channels // divisor, channels, options.EPSILON)
 
 
-class Linear(Part):
+class Linear(KernelModule):
     def __init__(self, inputs: int, outputs: int, init: Init | None) -> None:
         """With no `init`, it starts as `nn.Linear` does."""
         super().__init__()
@@ -135,6 +135,6 @@ def conv_stack(inputs: int, width: int, count: int, norm: Norm, init: Init, dila
 
 
 def by_anchor(maps: list[Tensor], width: int) -> Tensor:
-    """Each level's predictions [B, slots * width, H, W] as [B, A, width], in the order of the anchors."""
+    """Each level's predictions [B, anchors_per_cell * width, H, W] as [B, A, width], in the order of the anchors."""
     by_cell = torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in maps], 1)
     return torch.flatten(by_cell.unflatten(2, (-1, width)), 1, 2)

@@ -7,12 +7,12 @@ from torch import Tensor
 from rcnn_cli.ops.boxes import area
 
 
-def class_loss(logits: Tensor, labels: Tensor, certainty: Tensor | float, counted: Tensor) -> Tensor:
-    """Cross-entropy of `logits` [B, N, K] against `certainty` for the label and the rest for the background."""
+def class_loss(logits: Tensor, labels: Tensor, soft_label: Tensor | float, counted: Tensor) -> Tensor:
+    """Cross-entropy of `logits` [B, N, K] against `soft_label` for the label and the rest for the background."""
     log_scores = logits.log_softmax(2)
     of_label = log_scores.gather(2, labels[..., None])[..., 0]
     of_background = log_scores[..., 0]
-    return torch.where(counted, -certainty * of_label - (1 - certainty) * of_background, 0).sum(1)
+    return torch.where(counted, -soft_label * of_label - (1 - soft_label) * of_background, 0).sum(1)
 
 
 def box_loss(deltas: Tensor, targets: Tensor, counted: Tensor, beta: float) -> Tensor:

@@ -31,11 +31,11 @@ class RetinaTargets(NamedTuple):
 def retina_targets(anchors: Anchors, batch: Batch, config: Config, match: Match) -> RetinaTargets:
     """RetinaNet section 4.1: no sampling, since the focal loss discounts the easy negatives."""
     gt_boxes = resized_gt_boxes(batch, config)
-    positive, negative, learnt, matches = label_anchors(
+    positive, negative, trained_positive, matches = label_anchors(
         anchors.boxes, gt_boxes, batch.gt_valid, batch.sizes, config, match
     )
     return RetinaTargets(
-        labels=torch.where(learnt, batch.gt_labels.gather(1, matches.gt_index), 0),
+        labels=torch.where(trained_positive, batch.gt_labels.gather(1, matches.gt_index), 0),
         counted=positive | negative,
         deltas=box_ops.encode(anchors.boxes, box_ops.take(gt_boxes, matches.gt_index)),
         positives=positive.sum(1) + config.conventions.retina.extra_count,
@@ -56,8 +56,8 @@ class RetinaNet(Detector):
         tower = partial(conv_stack, width, width, options.NUM_CONVS, None, init)
         self.class_tower = tower()
         self.box_tower = None if options.SHARE_CLS_BBOX_TOWER else tower()
-        self.classes = Conv(width, self.grid.slots * self.class_count, 3, init=init)
-        self.deltas = Conv(width, self.grid.slots * self.box_count * 4, 3, init=init)
+        self.classes = Conv(width, self.grid.anchors_per_cell * self.class_count, 3, init=init)
+        self.deltas = Conv(width, self.grid.anchors_per_cell * self.box_count * 4, 3, init=init)
         self.register_buffer("score_threshold", torch.tensor([options.INFERENCE_TH]), persistent=False)
         # Starting every score low keeps the background from swamping the first steps (section 3.3).
         nn.init.constant_(self.classes.get_parameter("bias"), -math.log(1 / options.PRIOR_PROB - 1))
@@ -101,9 +101,11 @@ class RetinaNet(Detector):
         deltas = box_ops.take(deltas.flatten(1, 2), chosen * self.box_count + classes.clamp(max=self.box_count - 1))
         boxes = box_ops.decode(anchors.boxes[chosen], deltas.float(), config.BBOX_XFORM_CLIP)
         boxes = box_ops.rescale(boxes, 1 / batch.scales[:, None], conventions.offset)
-        boxes = box_ops.clip(boxes, batch.own_sizes[:, None], conventions.offset)
+        boxes = box_ops.clip(boxes, batch.original_sizes[:, None], conventions.offset)
 
-        apart = boxes + (classes * (batch.own_sizes.amax(1, keepdim=True) + 1))[..., None]  # no two classes overlap
+        apart = (
+            boxes + (classes * (batch.original_sizes.amax(1, keepdim=True) + 1))[..., None]
+        )  # no two classes overlap
         kept = self.kernels.nms(apart, passes & (scores > 0), suppression_limit(config.TEST.NMS, conventions))
         top_score = scores[:, 0]
         scores = torch.where(kept, scores, 0)

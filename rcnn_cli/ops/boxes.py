@@ -43,14 +43,14 @@ def decode(sources: Tensor, deltas: Tensor, max_log_growth: float) -> Tensor:
 
 
 def clip(boxes: Tensor, size: Tensor, offset: int) -> Tensor:
-    """Keep boxes inside a picture of `size` [..., 2]."""
+    """Keep boxes inside an image of `size` [..., 2]."""
     low = boxes[..., :2].clamp(min=0).minimum(size - offset)
     high = boxes[..., 2:].clamp(min=offset).minimum(size)
     return torch.cat([low, high], -1)
 
 
 def rescale(boxes: Tensor, scale: Tensor, offset: int) -> Tensor:
-    """The boxes of a picture that was resized by `scale` [..., 2]."""
+    """The boxes of an image that was resized by `scale` [..., 2]."""
     return torch.cat([boxes[..., :2] * scale, (boxes[..., 2:] - offset) * scale + offset], -1)
 
 

@@ -1,4 +1,4 @@
-"""Moving masks between an object's frame, an RoI's and the picture's (Mask R-CNN section 3.1)."""
+"""Moving masks between an object's frame, an RoI's and the image's (Mask R-CNN section 3.1)."""
 
 import torch
 import torch.nn.functional as F

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rcnn_cli.config.conventions import Conventions
-from rcnn_cli.config.model_schema import Fpn
+from rcnn_cli.config.model_schema import FpnConfig
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.pyramid import Pyramid
 
 
-def roi_levels(rois: Tensor, fpn: Fpn) -> Tensor:
+def roi_levels(rois: Tensor, fpn: FpnConfig) -> Tensor:
     """The level of each of `rois` [..., 4], 2 for P2: one coarser for each doubling of its side."""
     doublings = torch.log2(box_ops.area(rois).clamp(min=0).sqrt() / fpn.ROI_CANONICAL_SCALE + 1e-6)
     return (fpn.ROI_CANONICAL_LEVEL + doublings).floor().clamp(fpn.ROI_MIN_LEVEL, fpn.ROI_MAX_LEVEL).long()

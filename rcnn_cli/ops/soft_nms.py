@@ -5,12 +5,12 @@ Komodakis 2015). Both work on many lists at once, and mark an absent box by a sc
 import torch
 from torch import Tensor
 
-from rcnn_cli.config.schema import BoxVote, SoftNms
+from rcnn_cli.config.schema import BoxVoteConfig, SoftNmsConfig
 from rcnn_cli.ops.boxes import iou, take
 
 
 def soft_nms(
-    boxes: Tensor, scores: Tensor, count: int, options: SoftNms, threshold: float, floor: float = 1e-4
+    boxes: Tensor, scores: Tensor, count: int, options: SoftNmsConfig, threshold: float, floor: float = 1e-4
 ) -> tuple[Tensor, Tensor]:
     """The first `count` picks from `boxes` [..., N, 4]: their indices and their lowered scores, both [..., count]."""
     picks, picked_scores = [], []
@@ -24,7 +24,7 @@ def soft_nms(
     return torch.cat(picks, -1), torch.cat(picked_scores, -1)
 
 
-def _decay(overlap: Tensor, options: SoftNms, threshold: float) -> Tensor:
+def _decay(overlap: Tensor, options: SoftNmsConfig, threshold: float) -> Tensor:
     match options.METHOD:
         case "gaussian":
             return (-overlap.square() / options.SIGMA).exp()
@@ -34,7 +34,9 @@ def _decay(overlap: Tensor, options: SoftNms, threshold: float) -> Tensor:
             return overlap <= threshold
 
 
-def vote(kept: Tensor, kept_scores: Tensor, boxes: Tensor, scores: Tensor, options: BoxVote) -> tuple[Tensor, Tensor]:
+def vote(
+    kept: Tensor, kept_scores: Tensor, boxes: Tensor, scores: Tensor, options: BoxVoteConfig
+) -> tuple[Tensor, Tensor]:
     """Move each of `kept` [..., M, 4] to the score-weighted mean of the `boxes` [..., N, 4] near it, and score it."""
     overlap = iou(kept[..., None, :], boxes[..., None, :, :])  # [..., M, N]
     scores = scores[..., None, :]

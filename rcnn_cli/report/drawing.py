@@ -1,4 +1,4 @@
-"""Boxes, masks and labels drawn on pictures."""
+"""Boxes, masks and labels drawn on images."""
 
 import colorsys
 import math
@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.files.atomic import whole
+from rcnn_cli.files.atomic import atomic_write
 
 Colour = tuple[int, int, int]
 WHITE = (255, 255, 255)
@@ -30,7 +30,7 @@ def class_colour(label: int) -> Colour:
 
 
 class Drawing:
-    """A copy of a picture, resized to lie between two lengths. Coordinates are those of its `frame`."""
+    """A copy of an image, resized to lie between two lengths. Coordinates are those of its `frame`."""
 
     def __init__(
         self, image: Image.Image, frame: Sequence[float] | None = None, least: int = 640, most: int = 1600
@@ -62,7 +62,7 @@ class Drawing:
         self.pen.text((x + 3, y), text, fill=(0, 0, 0), font=font)
 
     def mask(self, mask: Array, colour: Colour, box: Sequence[float] | None = None) -> None:
-        """Tint where `mask` is true. It covers `box`, or else the whole picture."""
+        """Tint where `mask` is true. It covers `box`, or else the whole image."""
         x1, y1, x2, y2 = (round(side * self.zoom) for side in box) if box else (0, 0, *self.image.size)
         stencil = Image.fromarray(mask.astype(np.uint8) * 110).resize(
             (max(1, x2 - x1), max(1, y2 - y1)), Image.Resampling.NEAREST
@@ -126,7 +126,7 @@ def sheet(pictures: Sequence[Image.Image]) -> Image.Image:
     return page
 
 
-def save_picture(path: Path, picture: Image.Image) -> Path:
-    with whole(path) as partial:
+def save_image(path: Path, picture: Image.Image) -> Path:
+    with atomic_write(path) as partial:
         picture.save(partial, quality=88, compress_level=3)
     return path

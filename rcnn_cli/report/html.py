@@ -13,7 +13,7 @@ import numpy as np
 from rcnn_cli.data.dataset import Array, Objects
 from rcnn_cli.data.file_names import without_local_folders
 from rcnn_cli.data.formats.coco_results import Results
-from rcnn_cli.data.images.decode import PictureError, read_picture
+from rcnn_cli.data.images.decode import ImageError, read_image
 from rcnn_cli.files.atomic import write_bytes, write_json
 from rcnn_cli.messages import counted, percent
 from rcnn_cli.metrics.error_analysis import Verdicts
@@ -149,8 +149,8 @@ def _panels(scores: Scores, verdicts: Verdicts, image: int) -> Record:
 
 
 def _thumbnail(path: bytes, upright: bool, size: tuple[int, int]) -> str | None:
-    with suppress(PictureError):
+    with suppress(ImageError):
         encoded = io.BytesIO()
-        read_picture(path, upright, min(size)).image.resize(size).save(encoded, "JPEG", quality=75)
+        read_image(path, upright, min(size)).image.resize(size).save(encoded, "JPEG", quality=75)
         return base64.b64encode(encoded.getvalue()).decode()
     return None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-class Later:
+class AsyncCopy:
     """Tensors on their way to the host. Reading them after the next step is queued keeps the GPU busy meanwhile."""
 
     def __init__(self, *tensors: Tensor) -> None:

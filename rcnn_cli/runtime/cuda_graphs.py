@@ -179,7 +179,7 @@ def release_memory(device: torch.device) -> None:
         pool.clear()
 
 
-def with_room(work: Callable[[], T], device: torch.device) -> T:
+def retry_after_release(work: Callable[[], T], device: torch.device) -> T:
     """Do `work`. If memory runs out, the card's graphs give theirs back, and it is tried once more."""
     if device in _POOLS:
         try:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.loading.to_device import Feeder
+from rcnn_cli.data.loading.to_device import ToDevice
 from rcnn_cli.messages import InputError, counted, log
 from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.runtime.cuda_graphs import Function, Graphs
-from rcnn_cli.runtime.fast_paths import cpu_levers, gpu_levers, kernels_with
+from rcnn_cli.runtime.fast_paths import cpu_fast_paths, gpu_fast_paths, kernels_with
 from rcnn_cli.runtime.find_device import choose_device
 from rcnn_cli.runtime.process_state import default_modes, on_gpu, tune_process
-from rcnn_cli.runtime.self_test import passed_levers
+from rcnn_cli.runtime.self_test import passed_fast_paths
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -31,7 +31,7 @@ class Hardware(NamedTuple):
 class Runtime(NamedTuple):
     device: torch.device
     precision: str = "fp32"
-    levers: tuple[str, ...] = ()
+    fast_paths: tuple[str, ...] = ()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,7 +39,7 @@ class Runtime(NamedTuple):
 
     @property
     def kernels(self) -> Kernels:
-        return kernels_with(self.levers)
+        return kernels_with(self.fast_paths)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -47,12 +47,12 @@ class Runtime(NamedTuple):
         with default_modes(), on_gpu(self.device) if self.device.type == "cuda" else nullcontext():
             yield
 
-    def feeder(self, config: Config) -> Feeder:
-        return Feeder(config, self.device, self.dtype, in_triton="triton" in self.levers)
+    def to_device(self, config: Config) -> ToDevice:
+        return ToDevice(config, self.device, self.dtype, in_triton="triton" in self.fast_paths)
 
     def replayed(self, function: Function) -> Function:
         """`function`, through CUDA graphs if they are on."""
-        return Graphs(function, self.device) if "graphs" in self.levers else function
+        return Graphs(function, self.device) if "graphs" in self.fast_paths else function
 
     @property
     def pixels_at_once(self) -> int:
@@ -64,7 +64,7 @@ class Runtime(NamedTuple):
     def __str__(self) -> str:
         is_cuda = self.device.type == "cuda"
         name = torch.cuda.get_device_name(self.device) if is_cuda else counted(torch.get_num_threads(), "thread")
-        path = f"fast path: {', '.join(self.levers)}" if self.levers else "plain path"
+        path = f"fast path: {', '.join(self.fast_paths)}" if self.fast_paths else "plain path"
         return f"{self.device} ({name}), {self.precision}, {path}"
 
 
@@ -91,10 +91,10 @@ def _started(hardware: Hardware) -> Runtime:
     precision = usual_precision(device) if hardware.precision == "auto" else hardware.precision
     if precision not in DTYPES:
         raise InputError(f"The precision must be auto, fp32, bf16 or fp16, not {precision}.")
-    levers = () if hardware.plain else _levers(device, DTYPES[precision])
+    fast_paths = () if hardware.plain else _fast_paths(device, DTYPES[precision])
     if hardware.owns_process:
         tune_process(device)
-    return Runtime(device, precision, levers)
+    return Runtime(device, precision, fast_paths)
 
 
 def usual_precision(device: torch.device) -> str:
@@ -104,7 +104,7 @@ def usual_precision(device: torch.device) -> str:
     return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
 
 
-def _levers(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+def _fast_paths(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     if device.type == "cuda":
-        return passed_levers(device, dtype, gpu_levers(device, dtype))
-    return cpu_levers(dtype) if device.type == "cpu" else ()
+        return passed_fast_paths(device, dtype, gpu_fast_paths(device, dtype))
+    return cpu_fast_paths(dtype) if device.type == "cpu" else ()

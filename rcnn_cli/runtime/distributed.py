@@ -15,13 +15,13 @@ class LostContact(RunError):
     """Another process has ended. Its own error is the one to show."""
 
 
-class Team(NamedTuple):
+class ProcessGroup(NamedTuple):
     rank: int = 0
     size: int = 1
-    on_this_machine: int = 1
+    local_size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """The leader alone writes files and talks to the user."""
         return self.rank == 0
 
@@ -29,7 +29,7 @@ class Team(NamedTuple):
         """The start and end of this process's part of `count` things. The leader's is never empty."""
         return -(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size)
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         self._exchange(dist.all_reduce, tensor)
 
     def gather(self, own: T) -> list[T]:
@@ -38,7 +38,7 @@ class Team(NamedTuple):
         self._exchange(dist.all_gather_object, everyone, own)
         return everyone
 
-    def from_leader(self, own: T) -> T:
+    def broadcast(self, own: T) -> T:
         parcel = [own]
         self._exchange(dist.broadcast_object_list, parcel)
         return parcel[0]

@@ -17,12 +17,12 @@ from rcnn_cli.ops.kernels import Kernels
 NEEDS = {"products": ("cudnn", "triton"), "graphs": ("triton",)}  # plain NMS waits for the host, which no graph can
 
 
-def cpu_levers(dtype: torch.dtype) -> tuple[str, ...]:
+def cpu_fast_paths(dtype: torch.dtype) -> tuple[str, ...]:
     has_onednn = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
     return ("rows", "onednn", "winograd") if dtype == torch.float32 and has_onednn else ("rows",)
 
 
-def gpu_levers(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+def gpu_fast_paths(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     """Those that are worth a self-test."""
     capability = torch.cuda.get_device_capability(device)
     if capability < (7, 5) or not importlib.util.find_spec("triton"):
@@ -32,18 +32,18 @@ def gpu_levers(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     return ("cudnn", "triton", "products", "graphs")
 
 
-def kernels_with(levers: Sequence[str]) -> Kernels:
+def kernels_with(fast_paths: Sequence[str]) -> Kernels:
     kernels = Kernels()
-    if "rows" in levers:
+    if "rows" in fast_paths:
         kernels = kernels._replace(on_rows=rows.on_valid_rows)
-    if "winograd" in levers:
+    if "winograd" in fast_paths:
         kernels = kernels._replace(conv=conv_winograd.conv)
-    if "onednn" in levers:
+    if "onednn" in fast_paths:
         kernels = kernels._replace(linear=linear_onednn.linear)
-    if "cudnn" in levers:
+    if "cudnn" in fast_paths:
         kernels = kernels._replace(conv=conv_cudnn.conv)
     steps = stage_fused.Steps(kernels.conv, stage_fused.input_grad)
-    if "triton" in levers:  # imported here, as not every platform has Triton
+    if "triton" in fast_paths:  # imported here, as not every platform has Triton
         from rcnn_cli.ops.fast import (
             focal_loss_triton,
             matching_triton,
@@ -61,10 +61,10 @@ def kernels_with(levers: Sequence[str]) -> Kernels:
             random_keys=sampling_triton.random_keys,
             roi_align=roi_align_triton.roi_align,
         )
-    if "products" in levers:
+    if "products" in fast_paths:
         from rcnn_cli.ops.fast import conv_triton
 
         kernels, steps = kernels._replace(lateral=conv_triton.lateral), conv_triton.steps(steps)
-    if "cudnn" in levers or "products" in levers:
+    if "cudnn" in fast_paths or "products" in fast_paths:
         kernels = kernels._replace(stage=partial(stage_fused.stage, steps))
     return kernels

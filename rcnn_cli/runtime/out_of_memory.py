@@ -27,7 +27,7 @@ def out_of_memory_or_raise(error: RuntimeError | MemoryError) -> str:
 
 
 @contextmanager
-def needing_memory(advice: str) -> Iterator[None]:
+def advising_on_oom(advice: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -1,4 +1,4 @@
-"""Finding out whether a GPU computes what the CPU does, and which levers work on it. Each verdict is remembered.
+"""Finding out whether a GPU computes what the CPU does, and which fast paths work on it. Each verdict is remembered.
 
 The trials run in a child process, because a bad kernel can leave the CUDA context unusable, or crash outright.
 """
@@ -26,12 +26,12 @@ from rcnn_cli.messages import log
 from rcnn_cli.runtime.fast_paths import NEEDS
 
 _SECONDS = 300
-_TRIALS = (sys.executable, "-P", "-m", "rcnn_cli.runtime.self_test_child")
+_CHILD = (sys.executable, "-P", "-m", "rcnn_cli.runtime.self_test_child")
 _ERROR = re.compile(r"^[\w.]*(?:Error|Exception|OutOfResources|TooSlow)\b.*", re.MULTILINE)
 _HOUR = 3600
 # For how many seconds a fault stands, by what it says: those that another program on the card can cause do not last.
 _LIFETIMES = {"out of memory|ALLOC_FAILED|busy": 0, "TooSlow|no answer|ended with status": _HOUR}
-_USUAL_LIFETIME = 30 * 24 * _HOUR  # of a pass too, as a busy card can also hide that a lever is slow
+_USUAL_LIFETIME = 30 * 24 * _HOUR  # of a pass too, as a busy card can also hide that a fast path is slow
 
 
 class Verdict(msgspec.Struct):
@@ -49,55 +49,57 @@ def wrong_step(device: torch.device) -> str | None:
     return None
 
 
-def passed_levers(device: torch.device, dtype: torch.dtype, levers: tuple[str, ...]) -> tuple[str, ...]:
-    faults = _faults(device, dtype, levers)
-    for lever in levers:
-        if faults.get(lever):
-            unused = " or ".join([lever, *(other for other in levers if lever in NEEDS.get(other, ()))])
+def passed_fast_paths(device: torch.device, dtype: torch.dtype, fast_paths: tuple[str, ...]) -> tuple[str, ...]:
+    faults = _faults(device, dtype, fast_paths)
+    for fast_path in fast_paths:
+        if faults.get(fast_path):
+            unused = " or ".join([fast_path, *(other for other in fast_paths if fast_path in NEEDS.get(other, ()))])
             path = _verdicts_file(device, dtype)
             again = f" Delete {path} to test again now." if path.exists() else ""
-            log.warning(f"Not using {unused}, since {lever} failed its self-test: {faults[lever].rstrip('.')}.{again}")
-    return tuple(lever for lever in levers if faults.get(lever) == "")
+            log.warning(
+                f"Not using {unused}, since {fast_path} failed its self-test: {faults[fast_path].rstrip('.')}.{again}"
+            )
+    return tuple(fast_path for fast_path in fast_paths if faults.get(fast_path) == "")
 
 
-def _faults(device: torch.device, dtype: torch.dtype, trials: tuple[str, ...]) -> dict[str, str]:
+def _faults(device: torch.device, dtype: torch.dtype, checks: tuple[str, ...]) -> dict[str, str]:
     """Each trial's fault, or empty text. One that needs another which failed is left out."""
     path, now = _verdicts_file(device, dtype), time.time()
     verdicts: dict[str, Verdict] = {}
     with suppress(OSError, msgspec.DecodeError):
         verdicts = msgspec.json.decode(path.read_bytes(), type=dict[str, Verdict])
-    known = {trial: verdict.fault for trial, verdict in verdicts.items() if trial in trials and verdict.expires > now}
-    if _waiting(trials, known):
-        what = "this GPU against the CPU" if "step" in trials else "the fast path on this GPU"
+    known = {check: verdict.fault for check, verdict in verdicts.items() if check in checks and verdict.expires > now}
+    if _waiting(checks, known):
+        what = "this GPU against the CPU" if "step" in checks else "the fast path on this GPU"
         log.info(f"Testing {what}. The result is remembered.")
-        found = run_trials(device, dtype, trials, known)
-        verdicts |= {trial: Verdict(fault, now + _lifetime(fault)) for trial, fault in found.items()}
+        found = run_checks(device, dtype, checks, known)
+        verdicts |= {check: Verdict(fault, now + _lifetime(fault)) for check, fault in found.items()}
         with suppress(OSError):
             write_bytes(path, msgspec.json.encode(verdicts))
         known |= found
-    return {trial: fault for trial, fault in known.items() if not _is_blocked(trial, known)}
+    return {check: fault for check, fault in known.items() if not _is_blocked(check, known)}
 
 
 def _lifetime(fault: str) -> float:
     return next((seconds for words, seconds in _LIFETIMES.items() if re.search(words, fault)), _USUAL_LIFETIME)
 
 
-def _is_blocked(trial: str, faults: dict[str, str]) -> bool:
-    return any(faults.get(needed) for needed in NEEDS.get(trial, ()))
+def _is_blocked(check: str, faults: dict[str, str]) -> bool:
+    return any(faults.get(needed) for needed in NEEDS.get(check, ()))
 
 
-def _waiting(trials: tuple[str, ...], faults: dict[str, str]) -> list[str]:
-    return [trial for trial in trials if trial not in faults and not _is_blocked(trial, faults)]
+def _waiting(checks: tuple[str, ...], faults: dict[str, str]) -> list[str]:
+    return [check for check in checks if check not in faults and not _is_blocked(check, faults)]
 
 
-def run_trials(
-    device: torch.device, dtype: torch.dtype, trials: tuple[str, ...], known: dict[str, str]
+def run_checks(
+    device: torch.device, dtype: torch.dtype, checks: tuple[str, ...], known: dict[str, str]
 ) -> dict[str, str]:
     """The faults of those that are not `known`. The child ends at the first failure, and another takes the rest."""
     found: dict[str, str] = {}
-    while waiting := _waiting(trials, known | found):
-        passed = [trial for trial, fault in (known | found).items() if not fault]
-        command = [*_TRIALS, str(device), str(dtype), ",".join(passed), *waiting]
+    while waiting := _waiting(checks, known | found):
+        passed = [check for check, fault in (known | found).items() if not fault]
+        command = [*_CHILD, str(device), str(dtype), ",".join(passed), *waiting]
         try:
             child = subprocess.run(command, capture_output=True, timeout=_SECONDS, check=False)
         except subprocess.TimeoutExpired as late:
@@ -107,8 +109,8 @@ def run_trials(
                 raise KeyboardInterrupt
             first = _ERROR.search(child.stderr.decode(errors="replace"))  # a failure may raise others as it unwinds
             said, fault = child.stdout, first[0].strip()[:300] if first else f"it ended with status {child.returncode}"
-        found |= {trial: "" for trial in waiting if f"passed {trial}".encode() in said}
-        found |= dict.fromkeys([trial for trial in waiting if trial not in found][:1], fault)
+        found |= {check: "" for check in waiting if f"passed {check}".encode() in said}
+        found |= dict.fromkeys([check for check in waiting if check not in found][:1], fault)
     return found
 
 

@@ -1,4 +1,4 @@
-"""The self-test's child process: a device against the CPU, and each lever against the plain path. See self_test.py."""
+"""The self-test's child process. It checks a device against the CPU, and each fast path against the plain one."""
 
 import sys
 import time
@@ -13,15 +13,15 @@ from torch import Tensor
 from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.loading.collate import Packed, pack
+from rcnn_cli.data.loading.collate import HostBatch, collate
 from rcnn_cli.data.loading.examples import Example
-from rcnn_cli.data.loading.to_device import Feeder
-from rcnn_cli.data.loading.transforms import fit
+from rcnn_cli.data.loading.to_device import ToDevice
+from rcnn_cli.data.loading.transforms import resize_transform
 from rcnn_cli.data.segmentation import MASK_SIDE
 from rcnn_cli.model.backbone.resnet import stage
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.detector import Detector
-from rcnn_cli.model.layers import Part
+from rcnn_cli.model.layers import KernelModule
 from rcnn_cli.ops.conv import Geometry
 from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.ops.pyramid import Pyramid
@@ -35,7 +35,7 @@ Work = Callable[[Kernels], Sequence[Tensor]]
 
 
 class TooSlow(Exception):
-    """A lever gives the right answer, but gains nothing on this card."""
+    """A fast path gives the right answer, but gains nothing on this card."""
 
 
 def agree(what: str, both: Iterable[Sequence[Tensor]], tolerance: float, reference: str = "the plain path") -> None:
@@ -67,17 +67,17 @@ def _config(name: str, settings: dict[str, object]) -> Config:
     return build(*read_layers(name), {"MODEL.NUM_CLASSES": 4, "TRAIN.IMS_PER_BATCH": 2, **settings})
 
 
-def _packed(seed: int) -> Packed:
-    chance = np.random.default_rng(seed)
+def _host_batch(seed: int) -> HostBatch:
+    rng = np.random.default_rng(seed)
 
     def example() -> Example:
-        pixels, corners = chance.integers(256, size=(64, 80, 3), dtype=np.uint8), chance.uniform(0, 30, (3, 2))
-        boxes = np.hstack([corners, corners + chance.uniform(8, 30, (3, 2))]).astype(np.float32)
+        pixels, corners = rng.integers(256, size=(64, 80, 3), dtype=np.uint8), rng.uniform(0, 30, (3, 2))
+        boxes = np.hstack([corners, corners + rng.uniform(8, 30, (3, 2))]).astype(np.float32)
         masks = np.tri(MASK_SIDE, dtype=np.uint8)[None].repeat(3, 0) * np.uint8(255)
-        to = fit(np.array([80, 64]), 128, 160, "eight_bit")
+        to = resize_transform(np.array([80, 64]), 128, 160, "eight_bit")
         return Example(pixels, False, to, seed, boxes=boxes, labels=np.arange(1, 4), masks=masks, mask_extents=boxes)
 
-    return pack([example(), example()], (160, 128))
+    return collate([example(), example()], (160, 128))
 
 
 def _step(model: Detector, batch: Batch) -> tuple[Tensor, ...]:
@@ -90,12 +90,12 @@ def _step(model: Detector, batch: Batch) -> tuple[Tensor, ...]:
         return losses.detach(), *by_part, model.detect(batch).scores[:, 0]
 
 
-def try_step(_: Kernels, make: Make) -> None:
+def check_step(_: Kernels, make: Make) -> None:
     """Mask R-CNN, with both kinds of RoIAlign. It has few proposals, so that rounding is unlikely to reorder them."""
     settings = {"MODEL.MASK_ON": True, "MRCNN.ROI_XFORM_SAMPLING_RATIO": 0, "TEST.SCORE_THRESH": 0.0}
     config = _config("demo", settings | {"TRAIN.RPN_POST_NMS_TOP_N": 8, "TRAIN.JITTERED_BOXES": 32})
     both = [
-        _step(build_detector(config).to(device), Feeder(config, device)(_packed(0)))
+        _step(build_detector(config).to(device), ToDevice(config, device)(_host_batch(0)))
         for device in (make(1).device, torch.device("cpu"))
     ]
     agree("a training step", both, 0.05, "the CPU's")
@@ -133,14 +133,14 @@ def _sizes(make: Make) -> list[tuple[int, int, int]]:
     return [(2, 12, 18), (3 if is_small else 8, 100, 168)]
 
 
-def _try_stage(fast: Kernels, others: Kernels, make: Make) -> None:
+def _check_stage(fast: Kernels, others: Kernels, make: Make) -> None:
     """ResNet-50's res3, forward and backward."""
     blocks = stage(_config("e2e_faster_rcnn_R-50-FPN_1x", {}), 3, stride=2)[:2].to(make(1).device)
     for bias in (buffer for name, buffer in blocks.named_buffers() if name.endswith("bias")):
         bias.normal_(std=0.3)
 
     def work(x: Tensor, kernels: Kernels) -> list[Tensor]:
-        for part in (module for module in blocks.modules() if isinstance(module, Part)):
+        for part in (module for module in blocks.modules() if isinstance(module, KernelModule)):
             part.kernels = kernels
         return _with_gradients(blocks, x, weights=list(blocks.parameters()))
 
@@ -149,7 +149,7 @@ def _try_stage(fast: Kernels, others: Kernels, make: Make) -> None:
         _compare("a ResNet stage", partial(work, x), fast, others, most_slowdown=1.1 if images > 2 else torch.inf)
 
 
-def try_convolutions(fast: Kernels, make: Make) -> None:
+def check_convolutions(fast: Kernels, make: Make) -> None:
     def work(inputs: Sequence[Tensor], stride: int, kernels: Kernels) -> list[Tensor]:
         x, weight, _ = inputs
         # With no skip connection, cuDNN adds 0 times whatever its output's memory held, so leave NaN lying about.
@@ -166,18 +166,18 @@ def try_convolutions(fast: Kernels, make: Make) -> None:
             inputs = _maps(make, images, channels, zoom * height, zoom * width), weight, make(outputs)
             limit = 1.5 * stride if images > 2 else torch.inf  # the stem is one layer among dozens that gain
             _compare("a convolution", partial(work, inputs, stride), fast, Kernels(), limit)
-    _try_stage(fast, Kernels(), make)
+    _check_stage(fast, Kernels(), make)
 
 
-def try_products(fast: Kernels, make: Make) -> None:
+def check_products(fast: Kernels, make: Make) -> None:
     for channels, outputs in ((64, 256), (256, 64)):  # each has a tiling of its own
         weight = _maps(make, outputs, channels, 1, 1) / channels**0.5
         inputs = _maps(make, 2, channels, 6, 10), weight, make(outputs), _maps(make, 2, outputs, 3, 5)
         agree("a lateral connection", (_with_gradients(each.lateral, *inputs) for each in (fast, Kernels())), 0.02)
-    _try_stage(fast, kernels_with(["cudnn"]), make)
+    _check_stage(fast, kernels_with(["cudnn"]), make)
 
 
-def try_triton(fast: Kernels, make: Make) -> None:
+def check_triton(fast: Kernels, make: Make) -> None:
     like, both = make(1), (fast, Kernels())
     boxes, objects = _boxes(like.device, 2, 300), _boxes(like.device, 2, 16)
     valid, gt_valid = (torch.rand(each.shape[:2], device=like.device) < 0.8 for each in (boxes, objects))
@@ -203,41 +203,41 @@ def try_triton(fast: Kernels, make: Make) -> None:
     losses = [lambda logits, each=each: each.focal_loss(logits, labels, valid, 0.25, 2.0) for each in both]
     agree("the focal loss", (_with_gradients(loss, logits) for loss in losses), 0.02)
 
-    feeders = (Feeder(_config("demo", {}), like.device, like.dtype, in_triton) for in_triton in (True, False))
-    agree("a resized picture", ([feed(_packed(0)).pixels] for feed in feeders), 0.02)
+    ways = (ToDevice(_config("demo", {}), like.device, like.dtype, in_triton) for in_triton in (True, False))
+    agree("a resized picture", ([to_device(_host_batch(0)).pixels] for to_device in ways), 0.02)
 
 
-def try_graphs(fast: Kernels, make: Make) -> None:
+def check_graphs(fast: Kernels, make: Make) -> None:
     """A small detector's losses, gradients and detections, replayed on other data than it was captured on."""
     like, config = make(1), _config("e2e_faster_rcnn_R-50-FPN_1x", _SMALL)
-    step = partial(_step, build_detector(config).to(like.device).use(fast))
-    feed, graphs = Feeder(config, like.device, like.dtype), Graphs(step, like.device)
+    step = partial(_step, build_detector(config).to(like.device).with_kernels(fast))
+    to_device, graphs = ToDevice(config, like.device, like.dtype), Graphs(step, like.device)
     for seed in range(3):
-        batch = feed(_packed(seed))
+        batch = to_device(_host_batch(seed))
         agree("a replayed step", (graphs(batch), step(batch)), 0.02)
     if graphs.failed:
         raise RuntimeError("a step could not be captured")
 
 
 _SMALL = {"MODEL.CONV_BODY": "FPN.add_fpn_ResNet18_conv5_body", "PIXEL_STDS": (58.0,) * 3, "TEST.SCORE_THRESH": 0.0}
-TRIALS = {
-    "step": try_step,
-    "cudnn": try_convolutions,
-    "triton": try_triton,
-    "products": try_products,
-    "graphs": try_graphs,
+CHECKS = {
+    "step": check_step,
+    "cudnn": check_convolutions,
+    "triton": check_triton,
+    "products": check_products,
+    "graphs": check_graphs,
 }
 
 
-def main(device: str, dtype: str, already_passed: str, *trials: str) -> None:
+def main(device: str, dtype: str, already_passed: str, *checks: str) -> None:
     torch.manual_seed(0)
     make = partial(torch.randn, device=device, dtype=getattr(torch, dtype.removeprefix("torch.")))
     passed = already_passed.split(",")
     with on_gpu(torch.device(device)) if device.startswith("cuda") else nullcontext():
-        for trial in trials:
-            TRIALS[trial](kernels_with([*passed, trial]), make)
-            passed.append(trial)
-            print(f"passed {trial}", flush=True)
+        for check in checks:
+            CHECKS[check](kernels_with([*passed, check]), make)
+            passed.append(check)
+            print(f"passed {check}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import shlex
 from rcnn_cli.config.architectures import body_of
 from rcnn_cli.config.parse import RUN_CONFIG
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.loading.sampler import Plan
+from rcnn_cli.data.loading.sampler import BatchSpec
 from rcnn_cli.messages import RunError, counted, duration, first_few, log
 from rcnn_cli.runtime.device import Runtime
 from rcnn_cli.training.lr_schedule import learning_rate
@@ -52,9 +52,9 @@ def warn_of_length(seconds_left: float, config: Config, runtime: Runtime) -> Non
         )
 
 
-def divergence(job: Job, plan: Plan, iteration: int, losses: dict[str, float], runtime: Runtime) -> Divergence:
+def divergence(job: Job, spec: BatchSpec, iteration: int, losses: dict[str, float], runtime: Runtime) -> Divergence:
     config = job.config
-    names = [job.data.train.images.names[slot.image] for slot in plan.slots]
+    names = [job.data.train.images.names[sample.image] for sample in spec.samples]
     terms = [f"{term} is {loss}" for term, loss in losses.items() if not math.isfinite(loss)]
     largest = max(losses, key=losses.__getitem__, default=None)
     if largest is None:

@@ -21,12 +21,12 @@ from tqdm import tqdm
 from rcnn_cli.data.loading.loader import end_with_parent
 from rcnn_cli.messages import InputError, RunError, log, log_to_terminal
 from rcnn_cli.runtime.device import Hardware, start_for_training
-from rcnn_cli.runtime.distributed import LostContact, Team
+from rcnn_cli.runtime.distributed import LostContact, ProcessGroup
 from rcnn_cli.runtime.find_device import choose_device
 from rcnn_cli.training.run_folder import Record
 from rcnn_cli.training.setup import Job
 from rcnn_cli.training.signals import StopRequest
-from rcnn_cli.training.trainer import Training
+from rcnn_cli.training.trainer import Trainer
 
 _PATIENCE = timedelta(hours=2)  # the others wait while the leader checks a large data set
 
@@ -43,44 +43,44 @@ def train(prepare: Callable[[], Job | Record], hardware: Hardware, processes: in
         return job
     count = min(processes or gpus, job.config.NUM_GPUS)
     hardware = hardware._replace(device=str(device))
-    return _take_part(job, hardware, Team()) if count == 1 else _train_in_children(job, hardware, count)
+    return _take_part(job, hardware, ProcessGroup()) if count == 1 else _train_in_children(job, hardware, count)
 
 
-def _take_part(job: Job, hardware: Hardware, team: Team) -> Record | None:
+def _take_part(job: Job, hardware: Hardware, process_group: ProcessGroup) -> Record | None:
     with StopRequest() as stop:
         # The leader goes first, so that the others find its self-test's verdict and all take the same path.
         start = partial(start_for_training, hardware, job.config.TRAIN.BF16_ON_CPU)
-        started = start() if team.leads else None
-        team.gather(None)
+        started = start() if process_group.is_main else None
+        process_group.gather(None)
         runtime, scoring = started or start()
-        return Training(job, runtime, scoring, team, stop).run()
+        return Trainer(job, runtime, scoring, process_group, stop).run()
 
 
 @contextmanager
-def _joined(team: Team, local_rank: int, hardware: Hardware, meeting_place: str) -> Iterator[Hardware]:
+def _joined(process_group: ProcessGroup, local_rank: int, hardware: Hardware, meeting_place: str) -> Iterator[Hardware]:
     """Gives this process's own hardware."""
-    if not team.leads:
+    if not process_group.is_main:
         log.setLevel(logging.ERROR)
     device = choose_device(f"cuda:{local_rank}" if hardware.device.startswith("cuda") else hardware.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-    dist.init_process_group(backend, meeting_place, _PATIENCE, team.size, team.rank)
+    dist.init_process_group(backend, meeting_place, _PATIENCE, process_group.size, process_group.rank)
     yield hardware._replace(device=str(device))
     dist.destroy_process_group()  # not after an error, when it could wait for ever
 
 
 def _train_under_torchrun(prepare: Callable[[], Job | Record], hardware: Hardware) -> Record | None:
-    """The leader prepares the job and sends it round, so only the pictures need to be on every machine."""
+    """The leader prepares the job and sends it round, so only the images need to be on every machine."""
     rank, size, local_rank, local_size = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     )
-    team = Team(rank, size, local_size)
+    process_group = ProcessGroup(rank, size, local_size)
     if hardware.device == "auto":
         hardware = hardware._replace(device="cuda" if torch.cuda.is_available() else "cpu")
-    with _joined(team, local_rank, hardware, "env://") as own:
-        job = team.from_leader(prepare() if team.leads else None)
-        return _take_part(job, own, team) if isinstance(job, Job) else job if team.leads else None
+    with _joined(process_group, local_rank, hardware, "env://") as own:
+        job = process_group.broadcast(prepare() if process_group.is_main else None)
+        return _take_part(job, own, process_group) if isinstance(job, Job) else job if process_group.is_main else None
 
 
 def _train_in_children(job: Job, hardware: Hardware, count: int) -> Record | None:
@@ -92,7 +92,9 @@ def _train_in_children(job: Job, hardware: Hardware, count: int) -> Record | Non
         torch.save(job, Path(scratch, "job"), pickle_protocol=5)
         pipes = [context.Pipe(duplex=False) for _ in range(count)]
         children = [
-            context.Process(target=_child, args=(Path(scratch), hardware, Team(rank, count, count), threads, sender))
+            context.Process(
+                target=_child, args=(Path(scratch), hardware, ProcessGroup(rank, count, count), threads, sender)
+            )
             for rank, (_, sender) in enumerate(pipes)
         ]
         try:
@@ -146,17 +148,17 @@ def _ending(child: Any, receiver: Connection, rank: int, stop: StopRequest) -> R
     )
 
 
-def _child(scratch: Path, hardware: Hardware, team: Team, threads: int, parent: Connection) -> None:
+def _child(scratch: Path, hardware: Hardware, process_group: ProcessGroup, threads: int, parent: Connection) -> None:
     end_with_parent()
     log_to_terminal()
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a child that is killed would leak
     torch.set_num_threads(threads)
     try:
         job = torch.load(scratch / "job", weights_only=False)  # the parent has just written it, in a private folder
-        with _joined(team, team.rank, hardware, (scratch / "meeting").as_uri()) as own:
-            result = _take_part(job, own, team)
+        with _joined(process_group, process_group.rank, hardware, (scratch / "meeting").as_uri()) as own:
+            result = _take_part(job, own, process_group)
         parent.send(result)
     except (InputError, RunError, OSError, KeyboardInterrupt) as error:
         parent.send(error)
     except Exception:
-        parent.send(RunError(f"Training process {team.rank} failed.\n{traceback.format_exc()}"))
+        parent.send(RunError(f"Training process {process_group.rank} failed.\n{traceback.format_exc()}"))

@@ -27,11 +27,11 @@ def _suggested_threshold(scores: Scores) -> Record:
     return {} if threshold is None else {"threshold": threshold}
 
 
-class Recorder:
+class RunLogger:
     """One that does not lead records nothing."""
 
-    def __init__(self, job: Job, runtime: Runtime, leads: bool) -> None:
-        self.job, self.config, self.runtime, self.leads = job, job.config, runtime, leads
+    def __init__(self, job: Job, runtime: Runtime, is_main: bool) -> None:
+        self.job, self.config, self.runtime, self.is_main = job, job.config, runtime, is_main
         self.folder = RunFolder(job.folder)
         self.about = describe(job.config, classes_of(job.data.train))
         self.best: Scores | None = None  # if it was scored by this process
@@ -39,14 +39,14 @@ class Recorder:
         self.recent: list[Record] = []
         self.progress = Progress("training", self.config.SOLVER.MAX_ITER, "iteration", job.start.done)
         self.board: Any = None
-        if leads and self.config.TENSORBOARD:
+        if is_main and self.config.TENSORBOARD:
             from torch.utils.tensorboard import SummaryWriter
 
             self.board = SummaryWriter(str(job.folder / "tensorboard"), purge_step=job.start.done)
 
     def rewind(self, last: Record) -> bool:
         """Make the log end with `last`, the line of the snapshot that is resumed. Gives whether that has its scores."""
-        if not self.leads:
+        if not self.is_main:
             return False
         lines = [line for line in self.folder.lines() if line["iteration"] <= last.get("iteration", -1)]
         if last and (not lines or lines[-1]["iteration"] < last["iteration"]):
@@ -56,7 +56,7 @@ class Recorder:
         return bool(lines) and "metrics" in lines[-1]
 
     def add(self, line: Record) -> None:
-        if not self.leads:
+        if not self.is_main:
             return
         self.folder.finish_writing(wait=False)
         self.folder.add_line(line)
@@ -79,7 +79,7 @@ class Recorder:
                 self.board.add_scalar(name, value, line["iteration"])
 
     def save(self, snapshot: Snapshot) -> None:
-        if self.leads:
+        if self.is_main:
             self.folder.save_snapshot(snapshot, self.about)
 
     def add_scores(self, line: Record, scores: Scores, model: Detector) -> None:
@@ -142,7 +142,7 @@ class Recorder:
             "images_per_second": done * self.config.batch_size / line["seconds"],
             "device": str(self.runtime.device),
             "precision": self.runtime.precision,
-            "levers": list(self.runtime.levers),
+            "levers": list(self.runtime.fast_paths),
             "train_images": len(job.data.train.images),
             "metrics": self.best.figures,
         }

@@ -3,15 +3,15 @@
 import bisect
 import math
 
-from rcnn_cli.config.schema import Solver
+from rcnn_cli.config.schema import SolverConfig
 
 
-def learning_rate(iteration: int, solver: Solver) -> float:
+def learning_rate(iteration: int, solver: SolverConfig) -> float:
     """`iteration` counts from 0."""
     return _after_warm_up(iteration, solver) * _warm_up(iteration, solver)
 
 
-def _after_warm_up(iteration: int, solver: Solver) -> float:
+def _after_warm_up(iteration: int, solver: SolverConfig) -> float:
     steps_taken = bisect.bisect_right(solver.STEPS, iteration) - 1
     match solver.LR_POLICY:
         case "steps_with_decay":
@@ -28,14 +28,14 @@ def _after_warm_up(iteration: int, solver: Solver) -> float:
             return solver.BASE_LR * min(1, (1 - iteration / solver.MAX_ITER) / 0.6)
 
 
-def _warm_up(iteration: int, solver: Solver) -> float:
+def _warm_up(iteration: int, solver: SolverConfig) -> float:
     if iteration >= solver.WARM_UP_ITERS:
         return 1.0
     progress = iteration / solver.WARM_UP_ITERS if solver.WARM_UP_METHOD == "linear" else 0
     return solver.WARM_UP_FACTOR + (1 - solver.WARM_UP_FACTOR) * progress
 
 
-def momentum(iteration: int, solver: Solver) -> float:
+def momentum(iteration: int, solver: SolverConfig) -> float:
     """The momentum that makes PyTorch's SGD take Detectron's steps.
 
     Detectron keeps a velocity, and PyTorch that velocity over the rate. They agree while the rate is constant, and when

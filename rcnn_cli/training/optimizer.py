@@ -13,7 +13,7 @@ from rcnn_cli.training.lr_schedule import learning_rate, momentum
 from rcnn_cli.weights.types import Tensors
 
 
-class Solver(ABC):
+class Optimizer(ABC):
     def __init__(self, parameters: FlatParameters, config: Config) -> None:
         self.parameters = parameters
         self.options = config.SOLVER
@@ -50,7 +50,7 @@ class Solver(ABC):
         return self._named("velocity", self.velocity)
 
 
-class Sgd(Solver):
+class Sgd(Optimizer):
     def _update(self, kind: Kind, gradient: Tensor, skip: Tensor | None, iteration: int) -> None:
         rate, decay = self._rate_and_decay(kind, iteration)
         weights, gradients, velocities = self._parts(kind, self.parameters.flat, gradient, self.velocity)
@@ -69,7 +69,7 @@ class Sgd(Solver):
         )
 
 
-class AdamW(Solver):
+class AdamW(Optimizer):
     def __init__(self, parameters: FlatParameters, config: Config) -> None:
         super().__init__(parameters, config)
         self.squares = torch.zeros_like(parameters.flat)
@@ -107,4 +107,4 @@ class AdamW(Solver):
         return super().state() | self._named("squares", self.squares) | steps
 
 
-SOLVERS: dict[str, type[Sgd | AdamW]] = {"sgd": Sgd, "adamw": AdamW}
+OPTIMIZERS: dict[str, type[Sgd | AdamW]] = {"sgd": Sgd, "adamw": AdamW}

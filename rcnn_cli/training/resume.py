@@ -10,7 +10,7 @@ from rcnn_cli.config.merge import Request, build, fit_schedule, updated
 from rcnn_cli.config.parse import RUN, RUN_CONFIG
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.findings import Findings
-from rcnn_cli.data.sources.locate import anchored
+from rcnn_cli.data.sources.locate import absolute_data_paths
 from rcnn_cli.data.splits.assign import Data, read_data, read_unsplit_run
 from rcnn_cli.data.splits.of_run import fingerprints, has_split
 from rcnn_cli.data.splits.split_file import SPLIT, read_split
@@ -84,7 +84,7 @@ def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config,
     _refuse([f"the {name} data was {was} and is {prints[name]}" for name, was in differing.items()], folder)
 
     asked = request.build({"MODEL.CONVENTIONS": stored.MODEL.CONVENTIONS})  # which the weights may have decided
-    fitted = flatten(fit_schedule(asked, len(data.train.images))) | anchored(asked)
+    fitted = flatten(fit_schedule(asked, len(data.train.images))) | absolute_data_paths(asked)
     free = _FREE + (_FREE_WITH_LENGTH if fitted["SOLVER.MAX_ITER"] != stored.SOLVER.MAX_ITER else ())
     _refuse([change for name, change in changes.items() if name not in free], folder)
     return updated(stored, {name: fitted[name] for name in free}), data

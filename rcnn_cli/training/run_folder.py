@@ -36,7 +36,7 @@ def iterations_done(last_line: Record) -> int:
 class Snapshot(NamedTuple):
     tensors: Tensors
     line: Record  # of the log, for the last iteration that it holds; empty before the first
-    groups_at_once: dict[str, int]  # by kind of device
+    groups_per_microbatch: dict[str, int]  # by kind of device
 
     @property
     def done(self) -> int:
@@ -168,7 +168,7 @@ class RunFolder:
             os.fsync(file.fileno())  # the log must reach at least as far as the snapshot
         path = self.path / "snapshots" / f"state_{snapshot.done:09}.safetensors"
         write_tensors(
-            path, snapshot.tensors, model | {"line": snapshot.line, "groups_at_once": snapshot.groups_at_once}
+            path, snapshot.tensors, model | {"line": snapshot.line, "groups_at_once": snapshot.groups_per_microbatch}
         )
         # Any with a higher number is one that was found damaged.
         kept = [earlier for earlier in self.snapshots() if earlier <= path][-_SNAPSHOTS_KEPT:]

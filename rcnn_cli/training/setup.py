@@ -10,7 +10,7 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.config.validate import require_model, warn_of_unread_anchors
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.fit_config import warn_of_misfit
-from rcnn_cli.data.sources.locate import anchored, require_data
+from rcnn_cli.data.sources.locate import absolute_data_paths, require_data
 from rcnn_cli.data.splits.assign import Data, read_data
 from rcnn_cli.data.splits.of_run import has_split, split_of_run
 from rcnn_cli.data.splits.split_file import SPLIT
@@ -76,7 +76,7 @@ def _plan(job: Job) -> str:
 def _new_job(request: Request, weights: Weights | None, folder: RunFolder) -> Job:
     config = resolve_config.with_weights(request, weights)
     findings = Findings()
-    data = read_data(config, findings, earlier=split_of_run(config.TRAIN.WEIGHTS, settings=anchored(config)))
+    data = read_data(config, findings, earlier=split_of_run(config.TRAIN.WEIGHTS, settings=absolute_data_paths(config)))
     findings.report()
     config = resolve_config.with_data(config, request, data.train)
     misfits = Findings()

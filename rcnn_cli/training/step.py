@@ -7,27 +7,27 @@ from torch import Tensor
 
 from rcnn_cli.messages import counted, log
 from rcnn_cli.model.detector import Detector
-from rcnn_cli.runtime.async_copy import Later
-from rcnn_cli.runtime.cuda_graphs import release_memory, with_room
+from rcnn_cli.runtime.async_copy import AsyncCopy
+from rcnn_cli.runtime.cuda_graphs import release_memory, retry_after_release
 from rcnn_cli.runtime.device import Runtime
-from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.runtime.out_of_memory import OutOfMemory, out_of_memory_or_raise
 from rcnn_cli.structures import Batch
 from rcnn_cli.training.flat_parameters import FlatParameters
-from rcnn_cli.training.optimizer import SOLVERS
+from rcnn_cli.training.optimizer import OPTIMIZERS
 from rcnn_cli.weights.types import Tensors
 
 _MOST_TERMS = 64  # of the loss
 
 
-class Wishes(NamedTuple):
+class ControlFlags(NamedTuple):
     """They travel with the gradient, so that all processes act on them at the same step."""
 
     stop: bool = False
     save: bool = False
 
 
-_NO_WISHES = Wishes()
+_NO_FLAGS = ControlFlags()
 
 
 class Outcome(NamedTuple):
@@ -35,50 +35,50 @@ class Outcome(NamedTuple):
 
     losses: dict[str, float]
     gradient_norm: float
-    wishes: Wishes  # of any process
+    flags: ControlFlags  # of any process
 
 
 class Step:
-    def __init__(self, model: Detector, runtime: Runtime, team: Team) -> None:
-        self.model = model.to(runtime.device).use(runtime.kernels)
+    def __init__(self, model: Detector, runtime: Runtime, process_group: ProcessGroup) -> None:
+        self.model = model.to(runtime.device).with_kernels(runtime.kernels)
         self.config = model.config
-        self.runtime, self.team = runtime, team
+        self.runtime, self.process_group = runtime, process_group
         self.parameters = FlatParameters(model)
-        self.solver = SOLVERS[self.config.SOLVER.OPTIMIZER](self.parameters, self.config)
+        self.optimizer = OPTIMIZERS[self.config.SOLVER.OPTIMIZER](self.parameters, self.config)
         # The losses and wishes follow the gradient in one buffer, so that one exchange carries them all.
-        sizes = [len(self.parameters.flat), _MOST_TERMS, 1, len(Wishes._fields)]
+        sizes = [len(self.parameters.flat), _MOST_TERMS, 1, len(ControlFlags._fields)]
         self.buffer = self.parameters.flat.new_zeros(sum(sizes))
-        self.gradient, self.losses, self.norm, self.wishes = self.buffer.split(sizes)
+        self.gradient, self.losses, self.norm, self.flags = self.buffer.split(sizes)
         self.report = self.buffer[len(self.gradient) :]
         self.gradients = list(self.parameters.views(self.gradient).values())
         self.terms: list[str] = []
         self.scales_loss = runtime.precision == "fp16"  # whose small gradients would otherwise round to 0
         self.loss_scale = self.buffer.new_full((), 1024 if self.scales_loss else 1)
-        self.groups_at_once = 1 if runtime.device.type == "cpu" else self.config.NUM_GPUS
+        self.groups_per_microbatch = 1 if runtime.device.type == "cpu" else self.config.NUM_GPUS
         self.forward_and_backward = runtime.replayed(self._pass)
 
-    def __call__(self, batch: Batch | None, iteration: int, wishes: Wishes = _NO_WISHES) -> Later:
+    def __call__(self, batch: Batch | None, iteration: int, flags: ControlFlags = _NO_FLAGS) -> AsyncCopy:
         """A process with no group of its own gives no `batch`. Hand the result to `outcome` when it is needed."""
         with self.runtime.active():
             while reason := self._accumulate(batch):
                 self._make_room(batch, reason)
-            for place, wish in zip(self.wishes, wishes):
-                if wish:
+            for place, flag in zip(self.flags, flags):
+                if flag:
                     place.fill_(1)
-            self.team.add_up(self.buffer)
+            self.process_group.all_reduce(self.buffer)
             self._update(iteration)
-            return Later(self.report)
+            return AsyncCopy(self.report)
 
-    def outcome(self, later: Later) -> Outcome:
+    def outcome(self, later: AsyncCopy) -> Outcome:
         [report] = later.read()
-        losses, [norm], wishes = (part.tolist() for part in report.split([_MOST_TERMS, 1, len(Wishes._fields)]))
+        losses, [norm], flags = (part.tolist() for part in report.split([_MOST_TERMS, 1, len(ControlFlags._fields)]))
         # A process with no group has not seen the terms' names, and needs only their sum.
         named = dict(zip(self.terms, losses)) if self.terms else {"loss": sum(losses)}
-        return Outcome(named, norm, Wishes(*(wish > 0 for wish in wishes)))
+        return Outcome(named, norm, ControlFlags(*(flag > 0 for flag in flags)))
 
     def _accumulate(self, batch: Batch | None) -> str | None:
         """Gives PyTorch's message if memory ran out."""
-        images = self.groups_at_once * self.config.TRAIN.IMS_PER_BATCH
+        images = self.groups_per_microbatch * self.config.TRAIN.IMS_PER_BATCH
 
         def from_zero() -> None:
             self.buffer.zero_()
@@ -87,7 +87,7 @@ class Step:
                     self.forward_and_backward(batch.rows(start, start + images))
 
         try:
-            with_room(from_zero, self.runtime.device)
+            retry_after_release(from_zero, self.runtime.device)
         except (RuntimeError, MemoryError) as error:
             return out_of_memory_or_raise(error)
         return None
@@ -108,24 +108,26 @@ class Step:
         norm = torch.sqrt(torch.dot(self.gradient, self.gradient), out=self.norm[0])
         if longest := self.config.SOLVER.CLIP_NORM:
             self.gradient *= (longest / norm).clamp(max=1)
-        self.solver.update(self.gradient, self.report.sum().abs() < torch.inf, iteration)
+        self.optimizer.update(self.gradient, self.report.sum().abs() < torch.inf, iteration)
         if self.scales_loss:  # halved on overflow, and doubled over a thousand steps without one
             self.loss_scale.mul_(torch.where(norm < torch.inf, 2 ** (1 / 1000), 0.5)).clamp_(max=65536)
 
     def _make_room(self, batch: Batch | None, reason: str) -> None:
         """Take fewer groups at a time, which alters the result by rounding alone."""
         groups = 0 if batch is None else len(batch.pixels) // self.config.TRAIN.IMS_PER_BATCH
-        if min(groups, self.groups_at_once) <= 1:
+        if min(groups, self.groups_per_microbatch) <= 1:
             raise OutOfMemory(
                 f"One group of {counted(self.config.TRAIN.IMS_PER_BATCH, 'image')} does not fit in memory. Lower "
                 "TRAIN.IMS_PER_BATCH (and raise NUM_GPUS to keep the batch), TRAIN.SCALES and TRAIN.MAX_SIZE, or "
                 f"TRAIN.BATCH_SIZE_PER_IM.\n{reason}"
             )
-        self.groups_at_once = -(-min(groups, self.groups_at_once) // 2)
-        log.info(f"The batch does not fit in memory, so it runs {counted(self.groups_at_once, 'group')} at a time.")
+        self.groups_per_microbatch = -(-min(groups, self.groups_per_microbatch) // 2)
+        log.info(
+            f"The batch does not fit in memory, so it runs {counted(self.groups_per_microbatch, 'group')} at a time."
+        )
         release_memory(self.runtime.device)
 
     def state(self) -> Tensors:
         """Everything that the next step depends on. Copying into these restores it."""
         weights = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
-        return weights | self.solver.state() | ({"loss_scale": self.loss_scale} if self.scales_loss else {})
+        return weights | self.optimizer.state() | ({"loss_scale": self.loss_scale} if self.scales_loss else {})

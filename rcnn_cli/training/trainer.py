@@ -10,22 +10,22 @@ from itertools import islice, repeat
 
 from rcnn_cli.data.loading.examples import training_example
 from rcnn_cli.data.loading.loader import load_batches, worker_count
-from rcnn_cli.data.loading.sampler import TrainingOrder
+from rcnn_cli.data.loading.sampler import TrainingSampler
 from rcnn_cli.evaluation.evaluate import evaluate, validation_loss
 from rcnn_cli.messages import InputError, RunError, first_few
 from rcnn_cli.model.build import build_detector
-from rcnn_cli.runtime.async_copy import Later
-from rcnn_cli.runtime.cuda_graphs import with_room
+from rcnn_cli.runtime.async_copy import AsyncCopy
+from rcnn_cli.runtime.cuda_graphs import retry_after_release
 from rcnn_cli.runtime.device import Runtime
-from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.structures import Batch
 from rcnn_cli.training.diagnostics import divergence, warn_of_rate
-from rcnn_cli.training.logger import Recorder
+from rcnn_cli.training.logger import RunLogger
 from rcnn_cli.training.lr_schedule import learning_rate
 from rcnn_cli.training.run_folder import Record, Snapshot, iterations_done
 from rcnn_cli.training.setup import Job
 from rcnn_cli.training.signals import StopRequest
-from rcnn_cli.training.step import Step, Wishes
+from rcnn_cli.training.step import ControlFlags, Step
 from rcnn_cli.weights.types import Tensors
 
 _MOST_OVERFLOWS = 30  # in a row; by then the loss scale is a billionth of what it was
@@ -45,18 +45,22 @@ def _restore(state: Tensors, job: Job) -> None:
         state[name].copy_(saved[name])
 
 
-class Training:
-    def __init__(self, job: Job, runtime: Runtime, scoring: Runtime, team: Team, stop: StopRequest) -> None:
-        self.job, self.config, self.team, self.stop = job, job.config, team, stop
+class Trainer:
+    def __init__(
+        self, job: Job, runtime: Runtime, scoring: Runtime, process_group: ProcessGroup, stop: StopRequest
+    ) -> None:
+        self.job, self.config, self.process_group, self.stop = job, job.config, process_group, stop
         self.runtime, self.scoring = runtime, scoring
-        self.step = Step(build_detector(job.config, initialise=False), runtime, team)
+        self.step = Step(build_detector(job.config, initialise=False), runtime, process_group)
         _restore(self.step.state(), job)
-        self.step.groups_at_once = job.start.groups_at_once.get(runtime.device.type, self.step.groups_at_once)
-        self.order = TrainingOrder(job.data.train.images.sizes, job.config)
-        self.recorder = Recorder(job, runtime, team.leads)
+        self.step.groups_per_microbatch = job.start.groups_per_microbatch.get(
+            runtime.device.type, self.step.groups_per_microbatch
+        )
+        self.sampler = TrainingSampler(job.data.train.images.sizes, job.config)
+        self.logger = RunLogger(job, runtime, process_group.is_main)
         self.line = job.start.line  # of the last iteration whose outcome is known
         self.lag = int(runtime.device.type == "cuda")  # a GPU is kept this many steps ahead of what is known
-        self.unread: deque[Later] = deque()
+        self.unread: deque[AsyncCopy] = deque()
         self.failure: RunError | None = None
         self.overflows = 0
         self.saved_at = time.monotonic()
@@ -69,13 +73,13 @@ class Training:
     def run(self) -> Record | None:
         """Gives the leader the result."""
         warn_of_rate(self.config)
-        with closing(self.recorder):
+        with closing(self.logger):
             # A snapshot is saved before its iteration's evaluation, which may therefore still be due.
-            if not self.team.from_leader(self.recorder.rewind(self.line)) and self._is_time_to_evaluate(self.done):
+            if not self.process_group.broadcast(self.logger.rewind(self.line)) and self._is_time_to_evaluate(self.done):
                 self._evaluate()
             if not self._is_over():
                 self._iterate()
-        return self.recorder.finish(self.step.model, self.line, self.scoring) if self.team.leads else None
+        return self.logger.finish(self.step.model, self.line, self.scoring) if self.process_group.is_main else None
 
     def _iterate(self) -> None:
         train = self.config.TRAIN
@@ -84,9 +88,9 @@ class Training:
             for iteration, batch in zip(range(self.done, self.config.SOLVER.MAX_ITER), batches):
                 is_stopping = self.stop() or self.failure is not None
                 is_due = time.monotonic() - self.saved_at > 60 * train.SNAPSHOT_MINUTES
-                self.unread.append(self.step(batch, iteration, Wishes(stop=is_stopping, save=is_due)))
+                self.unread.append(self.step(batch, iteration, ControlFlags(stop=is_stopping, save=is_due)))
                 should_stop, should_save = self._read(keep=self.lag)
-                should_stop |= self.team.size == 1 and self.stop()
+                should_stop |= self.process_group.size == 1 and self.stop()
                 should_save |= (iteration + 1) % max(1, train.SNAPSHOT_ITERS // self.config.NUM_GPUS) == 0
                 should_evaluate = self._is_time_to_evaluate(iteration + 1)
                 if should_stop or should_save or should_evaluate:
@@ -94,7 +98,7 @@ class Training:
                     self._save()
                 if should_stop:
                     # A scheduler's signal reaches the loaders too, and their end is then no failure.
-                    failures = self.team.gather(None if self.stop() else self.failure)
+                    failures = self.process_group.gather(None if self.stop() else self.failure)
                     raise next(filter(None, failures), KeyboardInterrupt())
                 if should_evaluate:
                     self._evaluate()
@@ -104,32 +108,32 @@ class Training:
     def _batches(self) -> Generator[Batch | None, None, None]:
         """This process's groups of each batch."""
         config = self.config
-        start, stop = (group * config.TRAIN.IMS_PER_BATCH for group in self.team.share_of(config.NUM_GPUS))
+        start, stop = (group * config.TRAIN.IMS_PER_BATCH for group in self.process_group.share_of(config.NUM_GPUS))
         if start == stop:
             yield from repeat(None)
-        plans = (self.order(iteration).rows(start, stop) for iteration in range(self.done, config.SOLVER.MAX_ITER))
-        feed = self.runtime.feeder(config)
-        workers = worker_count(config, self.runtime.device, self.team.on_this_machine)
-        with closing(load_batches(self.job.data.train, plans, training_example, config, workers)) as packed:
+        specs = (self.sampler(iteration).rows(start, stop) for iteration in range(self.done, config.SOLVER.MAX_ITER))
+        to_device = self.runtime.to_device(config)
+        workers = worker_count(config, self.runtime.device, self.process_group.local_size)
+        with closing(load_batches(self.job.data.train, specs, training_example, config, workers)) as host_batch:
             # Should loading fail, these are enough to go on with until everyone has heard, and saved.
-            ahead = deque(islice(packed, self.lag + 1))
+            ahead = deque(islice(host_batch, self.lag + 1))
             while ahead:
                 try:
-                    ahead.extend(islice(packed, 1))
+                    ahead.extend(islice(host_batch, 1))
                 except RunError as error:
                     self.failure = error
                 with self.runtime.active():
-                    batch = with_room(partial(feed, ahead.popleft()), self.runtime.device)
+                    batch = retry_after_release(partial(to_device, ahead.popleft()), self.runtime.device)
                 yield batch
 
-    def _read(self, keep: int) -> Wishes:
+    def _read(self, keep: int) -> ControlFlags:
         """Log all but the last `keep` steps. Gives the wishes that any of them carried."""
-        heard = Wishes()
+        heard = ControlFlags()
         while len(self.unread) > keep:
-            losses, norm, wishes = self.step.outcome(self.unread.popleft())
+            losses, norm, flags = self.step.outcome(self.unread.popleft())
             self.overflows = 0 if math.isfinite(norm) else self.overflows + 1
             if not math.isfinite(sum(losses.values())) or self.overflows > _MOST_OVERFLOWS * self.step.scales_loss:
-                raise divergence(self.job, self.order(self.done), self.done, losses, self.runtime)
+                raise divergence(self.job, self.sampler(self.done), self.done, losses, self.runtime)
             before = self.clock
             self.clock = time.perf_counter()
             self.line = {
@@ -140,14 +144,16 @@ class Training:
                 "gradient_norm": norm if math.isfinite(norm) else None,
                 "seconds": self.line.get("seconds", 0.0) + self.clock - before,
             }
-            self.recorder.add(self.line)
-            heard = Wishes(heard.stop or wishes.stop, heard.save or wishes.save)
+            self.logger.add(self.line)
+            heard = ControlFlags(heard.stop or flags.stop, heard.save or flags.save)
         return heard
 
     def _save(self) -> None:
         if not self.step.parameters.flat.isfinite().all():
-            raise divergence(self.job, self.order(self.done - 1), self.done - 1, {}, self.runtime)
-        self.recorder.save(Snapshot(self.step.state(), self.line, {self.runtime.device.type: self.step.groups_at_once}))
+            raise divergence(self.job, self.sampler(self.done - 1), self.done - 1, {}, self.runtime)
+        self.logger.save(
+            Snapshot(self.step.state(), self.line, {self.runtime.device.type: self.step.groups_per_microbatch})
+        )
         self.saved_at = time.monotonic()
 
     def _is_time_to_evaluate(self, done: int) -> bool:
@@ -156,10 +162,12 @@ class Training:
 
     def _evaluate(self) -> None:
         model, val = self.step.model, self.job.data.val
-        scores = evaluate(model, val, self.scoring, self.team, should_stop=self.stop)
-        if self.team.leads:
-            self.recorder.add_scores(self.line | {"val_loss": validation_loss(model, val, self.runtime)}, scores, model)
+        scores = evaluate(model, val, self.scoring, self.process_group, should_stop=self.stop)
+        if self.process_group.is_main:
+            self.logger.add_scores(self.line | {"val_loss": validation_loss(model, val, self.runtime)}, scores, model)
         self.clock = time.perf_counter()
 
     def _is_over(self) -> bool:
-        return self.done >= self.config.SOLVER.MAX_ITER or self.team.from_leader(self.recorder.is_out_of_patience())
+        return self.done >= self.config.SOLVER.MAX_ITER or self.process_group.broadcast(
+            self.logger.is_out_of_patience()
+        )

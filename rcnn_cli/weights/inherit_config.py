@@ -5,13 +5,13 @@ from rcnn_cli.config.keys import Settings, flatten
 from rcnn_cli.config.merge import Request, build
 from rcnn_cli.config.parse import read_layers
 from rcnn_cli.config.schema import Config
-from rcnn_cli.weights.types import FEEDING, NETWORK_SECTIONS, READING, Weights
+from rcnn_cli.weights.types import NETWORK_SECTIONS, OUTPUT_KEYS, PREPROCESSING_KEYS, Weights
 
 # Keys of the network's sections that only say how it is tested.
 OF_TESTING = ("RETINANET.INFERENCE_TH", "RETINANET.PRE_NMS_TOP_N", "MRCNN.THRESH_BINARIZE")
 # Keys that say which kind of detector it is.
 KIND = ("MODEL.CONV_BODY", "MODEL.FASTER_RCNN", "MODEL.RPN_ONLY", "RETINANET.RETINANET_ON")
-_DECIDED_ELSEWHERE = (*FEEDING, *READING, "MODEL.NUM_CLASSES", "RESNETS.NORM_EPSILON")
+_DECIDED_ELSEWHERE = (*PREPROCESSING_KEYS, *OUTPUT_KEYS, "MODEL.NUM_CLASSES", "RESNETS.NORM_EPSILON")
 _WIDTHS = ("FPN.DIM", "FAST_RCNN.MLP_HEAD_DIM", "FAST_RCNN.CONV_HEAD_DIM", "MRCNN.DIM_REDUCED", "MRCNN.CONV_HEAD_DIM")
 
 
@@ -27,7 +27,7 @@ def brought_by(weights: Weights, request: Request) -> Settings:
     settings = {name: value for name, value in _architecture(own).items() if not name.startswith(_lacking(own))}
     if _chooses_network(request):
         return {name: value for name, value in settings.items() if name in _WIDTHS}
-    if weights.maker != "rcnn" or not own.MODEL.MASK_ON:  # a published Mask R-CNN is a common start for boxes alone
+    if weights.origin != "rcnn" or not own.MODEL.MASK_ON:  # a published Mask R-CNN is a common start for boxes alone
         del settings["MODEL.MASK_ON"]
     return settings
 
@@ -49,4 +49,4 @@ def _chooses_network(request: Request) -> bool:
     given, default = (
         _architecture(build(*layers, {"MODEL.MASK_ON": False})) for layers in (request.files, read_layers("finetune"))
     )
-    return given != default or any(name in request.typed for name in KIND)
+    return given != default or any(name in request.cli_overrides for name in KIND)

@@ -59,10 +59,10 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
     _refuse_misfits(weights, own, kept, needed, extra)
 
     pairs = _same_classes(classes, weights.classes.names)
-    slots = AnchorGrid(model.config).slots
+    anchors_per_cell = AnchorGrid(model.config).anchors_per_cell
     counts = len(classes), len(weights.classes.names)
     for name in by_class:
-        if (rows := _with_rows(name, own[name], shared[name], pairs, counts, slots)) is not None:
+        if (rows := _with_rows(name, own[name], shared[name], pairs, counts, anchors_per_cell)) is not None:
             kept[name] = rows
     model.load_state_dict(kept, strict=False)
     if not weights.is_detector:
@@ -84,12 +84,19 @@ def _same_classes(new: Sequence[str], old: Sequence[str]) -> list[tuple[int, int
 
 
 def _with_rows(
-    name: str, fresh: Tensor, trained: Tensor, pairs: list[tuple[int, int]], counts: tuple[int, int], slots: int
+    name: str,
+    fresh: Tensor,
+    trained: Tensor,
+    pairs: list[tuple[int, int]],
+    counts: tuple[int, int],
+    anchors_per_cell: int,
 ) -> Tensor | None:
     """`fresh`, with the rows of `trained` for each pair of a new label and an old one; None if nothing carries over."""
     is_retina = name.startswith(("classes.", "deltas."))
     width = 4 if "deltas." in name else 1
-    outer, first = (slots, 1) if is_retina else (1, 0)  # RetinaNet's rows go by anchor, and skip the background
+    outer, first = (
+        (anchors_per_cell, 1) if is_retina else (1, 0)
+    )  # RetinaNet's rows go by anchor, and skip the background
     if fresh.shape[1:] != trained.shape[1:]:
         return None
     rows_if_by_class = [outer * (count + 1 - first) * width for count in counts]
@@ -134,10 +141,10 @@ def named_after(weights: Weights, dataset: Dataset, allow_spare: bool = False) -
     if classes.are_known:
         return weights
     by_id = {key(id): name for id, name in dataset.categories}
-    in_order = tuple(dict.fromkeys(by_id.values())) if weights.maker == "Detectron" else dataset.classes
+    in_order = tuple(dict.fromkeys(by_id.values())) if weights.origin == "Detectron" else dataset.classes
     if len(in_order) == len(classes.names):
         names = in_order
-    elif allow_spare and weights.maker == "torchvision" and by_id.keys() <= set(classes.ids):
+    elif allow_spare and weights.origin == "torchvision" and by_id.keys() <= set(classes.ids):
         names = tuple(by_id.get(id, name) for id, name in zip(classes.ids, classes.names))  # ids often serve as labels
     else:
         return weights

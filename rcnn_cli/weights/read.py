@@ -12,7 +12,7 @@ from rcnn_cli.messages import InputError, first_few, log
 from rcnn_cli.weights.checkpoint import PLACES, read_tensors
 from rcnn_cli.weights.convert.importers import imported
 from rcnn_cli.weights.convert.unwrap import unwrapped
-from rcnn_cli.weights.types import FEEDING, READING, Classes, Tensors, Weights
+from rcnn_cli.weights.types import OUTPUT_KEYS, PREPROCESSING_KEYS, Classes, Tensors, Weights
 
 BEST = "model_best.safetensors"
 FINAL = "model_final.safetensors"
@@ -64,6 +64,6 @@ def _ours(source: str, path: Path, tensors: Tensors, record: dict[str, Any]) -> 
     if beside.is_file() and (folder / RUN).is_file():
         of_run = settings_of(build(*read_layers(str(beside))))
         layers.append({name: of_run[name] for name in PLACES})
-    decided = {name: record["config"][name] for name in FEEDING + READING}
+    implied_settings = {name: record["config"][name] for name in PREPROCESSING_KEYS + OUTPUT_KEYS}
     classes = Classes(tuple(record["classes"]), tuple(record["category_ids"]))
-    return Weights(source, "rcnn", tensors, decided, tuple(layers), classes, record.get("threshold"))
+    return Weights(source, "rcnn", tensors, implied_settings, tuple(layers), classes, record.get("threshold"))

@@ -6,11 +6,11 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.fit_config import fitted_to
 from rcnn_cli.data.formats.coco import key
-from rcnn_cli.data.sources.locate import anchored
+from rcnn_cli.data.sources.locate import absolute_data_paths
 from rcnn_cli.messages import InputError, first_few, log
 from rcnn_cli.weights.checkpoint import PLACES
 from rcnn_cli.weights.inherit_config import KIND, OF_TESTING, brought_by, is_of_network
-from rcnn_cli.weights.types import FEEDING, Classes, Weights
+from rcnn_cli.weights.types import PREPROCESSING_KEYS, Classes, Weights
 
 _NOT_OF_SCORES = (*PLACES, "TEST.EVAL_PERIOD", "TEST.EVAL_COUNT")
 
@@ -20,21 +20,25 @@ def with_weights(request: Request, weights: Weights | None) -> Config:
     asked = request.build()
     if weights is None:
         return asked
-    decided = weights.decided
-    if weights.maker == "Detectron" and (asked.MODEL.CONVENTIONS, asked.PIXEL_ORDER) == ("detectron", "BGR"):
+    implied_settings = weights.implied_settings
+    if weights.origin == "Detectron" and (asked.MODEL.CONVENTIONS, asked.PIXEL_ORDER) == ("detectron", "BGR"):
         # Its files do not record this, and a config written for one of them does.
-        decided = {name: value for name, value in decided.items() if not (name in FEEDING and request.in_files(name))}
-    decided = brought_by(weights, request) | decided
-    config = request.build(decided)
+        implied_settings = {
+            name: value
+            for name, value in implied_settings.items()
+            if not (name in PREPROCESSING_KEYS and request.in_files(name))
+        }
+    implied_settings = brought_by(weights, request) | implied_settings
+    config = request.build(implied_settings)
     before, after = flatten(asked), flatten(config)
-    if changed := [f"{name} {_bare(after[name])}" for name in decided if before[name] != after[name]]:
+    if changed := [f"{name} {_bare(after[name])}" for name in implied_settings if before[name] != after[name]]:
         log.info(f"To suit the weights, using {', '.join(changed)}. The command line can overrule that.")
-    _warn_if_overruled(weights.decided, after, weights)
+    _warn_if_overruled(weights.implied_settings, after, weights)
     return config
 
 
-def _warn_if_overruled(decided: Settings, settings: Settings, weights: Weights) -> None:
-    for name, value in decided.items():
+def _warn_if_overruled(implied_settings: Settings, settings: Settings, weights: Weights) -> None:
+    for name, value in implied_settings.items():
         if checked(name, value, weights.source) != settings[name]:
             log.warning(
                 f"{name} is set to {_bare(settings[name])}, but weights like {weights.source} are made with "
@@ -48,7 +52,7 @@ def _bare(value: object) -> object:
 
 
 def with_data(config: Config, request: Request, train: Dataset) -> Config:
-    return fit_schedule(updated(fitted_to(train, config, request), anchored(config)), len(train.images))
+    return fit_schedule(updated(fitted_to(train, config, request), absolute_data_paths(config)), len(train.images))
 
 
 def classes_of(train: Dataset) -> Classes:
@@ -61,22 +65,22 @@ def for_inference(request: Request, weights: Weights) -> Config:
     if not weights.is_detector:
         raise InputError(f"{weights.source} is only a ResNet body. Train a detector from it with TRAIN.WEIGHTS.")
     count = {"MODEL.NUM_CLASSES": len(weights.classes.names) + 1}
-    if weights.maker != "rcnn" and request.files:
+    if weights.origin != "rcnn" and request.files:
         return updated(with_weights(request, weights), count)
     files = [
         {name: value for name, value in layer.items() if value != () and not _is_the_models_own(name)}
         for layer in request.files
     ]
-    config = build(*weights.config, *files, weights.decided, request.typed, count)
+    config = build(*weights.config, *files, weights.implied_settings, request.cli_overrides, count)
     settings = flatten(config)
-    _warn_if_overruled(weights.decided, settings, weights)
+    _warn_if_overruled(weights.implied_settings, settings, weights)
     if request.files:
         _tell_what_is_taken(request, weights, settings)
     return config
 
 
 def _tell_what_is_taken(request: Request, weights: Weights, settings: Settings) -> None:
-    own, asked = flatten(build(*weights.config, request.typed)), flatten(request.build())
+    own, asked = flatten(build(*weights.config, request.cli_overrides)), flatten(request.build())
     kind = (*KIND, "MODEL.MASK_ON")
     if others := [f"{name} {asked[name]}" for name in kind if request.in_files(name) and asked[name] != own[name]]:
         log.warning(f"--cfg describes another network ({first_few(others)}), but {weights.source} brings its own.")

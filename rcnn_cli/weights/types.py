@@ -10,9 +10,9 @@ from rcnn_cli.data.dataset import Id
 Tensors = dict[str, Tensor]
 
 # How a network is fed. Getting one of these wrong loads without error, and costs accuracy.
-FEEDING = ("PIXEL_ORDER", "PIXEL_MEANS", "PIXEL_STDS", "RESNETS.STRIDE_1X1")
+PREPROCESSING_KEYS = ("PIXEL_ORDER", "PIXEL_MEANS", "PIXEL_STDS", "RESNETS.STRIDE_1X1")
 # What a detector's outputs mean.
-READING = ("MODEL.CONVENTIONS", "MODEL.BBOX_REG_WEIGHTS", "MODEL.CLS_AGNOSTIC_BBOX_REG")
+OUTPUT_KEYS = ("MODEL.CONVENTIONS", "MODEL.BBOX_REG_WEIGHTS", "MODEL.CLS_AGNOSTIC_BBOX_REG")
 # The layers that ImageNet weights fill.
 BODY = ("body.", "box_head.trunk.res5.")
 NETWORK_SECTIONS = ("MODEL.", "RESNETS.", "GROUP_NORM.", "FPN.", "RPN.", "FAST_RCNN.", "MRCNN.", "RETINANET.")
@@ -28,9 +28,9 @@ class Classes(NamedTuple):
 
 class Weights(NamedTuple):
     source: str
-    maker: Literal["rcnn", "Detectron", "Detectron2", "torchvision"]  # timm's files are as torchvision's
+    origin: Literal["rcnn", "Detectron", "Detectron2", "torchvision"]  # timm's files are as torchvision's
     tensors: Tensors
-    decided: Settings  # these overrule a config file
+    implied_settings: Settings  # these overrule a config file
     config: tuple[Settings, ...] = ()  # the layers of a config for it, where the user gives none; empty for a body
     classes: Classes = Classes()
     threshold: float | None = None  # the least score to keep, as its training suggested
@@ -40,4 +40,4 @@ class Weights(NamedTuple):
         return bool(self.config)
 
     def __str__(self) -> str:
-        return self.source if self.maker == "rcnn" else f"{self.source}, in {self.maker}'s format"
+        return self.source if self.origin == "rcnn" else f"{self.source}, in {self.origin}'s format"

@@ -18,7 +18,7 @@ from rcnn_cli.commands.main import COMMANDS
 from rcnn_cli.config.parse import shipped_configs
 from rcnn_cli.messages import log_to_terminal
 from rcnn_cli.progress import Progress
-from rcnn_cli.training.logger import Recorder
+from rcnn_cli.training.logger import RunLogger
 from rcnn_cli.training.signals import StopRequest
 from tests.support import log_of, small_coco, start, write_coco
 
@@ -49,8 +49,8 @@ def test_the_list_of_commands_is_not_cut_short_and_there_is_a_version(rcnn):
         ("eval model.pkl -x", "no option -x. See --help."),
     ],
 )
-def test_an_option_that_does_not_exist_is_answered_with_what_does(typed, said, rcnn):
-    assert said in rcnn(*typed.split(), status=2).err
+def test_an_option_that_does_not_exist_is_answered_with_what_does(cli_overrides, said, rcnn):
+    assert said in rcnn(*cli_overrides.split(), status=2).err
 
 
 def test_data_that_is_not_there_is_named_before_any_weights_are_fetched(rcnn, shapes):
@@ -157,7 +157,7 @@ def test_predicts_file_is_refused_if_its_names_fit_no_image_or_fit_one_twice(pat
 
 def test_an_interrupted_run_is_mentioned_to_the_next_and_can_be_tried_meanwhile(rcnn, quick, shapes, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Recorder, "_show", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(RunLogger, "_show", lambda *_: signal.raise_signal(signal.SIGINT))
         rcnn(*quick, status=130)
     (run,) = Path("runs").iterdir()
     after_one = rcnn("eval", run, "--json")

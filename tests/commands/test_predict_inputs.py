@@ -14,7 +14,7 @@ from torchvision.transforms.functional import pil_to_tensor, to_tensor
 from rcnn_cli import InputError, load
 from rcnn_cli.inference.inputs import find_pages
 from rcnn_cli.messages import log_to_terminal
-from rcnn_cli.report.drawing import save_picture
+from rcnn_cli.report.drawing import save_image
 from tests.support import small_coco, write_coco
 from tests.torchvision_models import photograph
 from tests.untrained import untrained
@@ -64,7 +64,7 @@ def test_every_page_of_a_file_is_a_picture(name, mode, rcnn, capsys):
     detector = load("model.safetensors", "cpu")
     for frame, found in enumerate(detector.predict(pages, 0.3)):
         assert [row["score"] for row in rows_in("out") if row["frame"] == frame] == found.scores.tolist() != []
-        expected = save_picture(Path("expected.jpg"), found.drawn_on(pages[frame]))
+        expected = save_image(Path("expected.jpg"), found.drawn_on(pages[frame]))
         assert Path(f"out/pictures/pages.frame{frame}.jpg").read_bytes() == expected.read_bytes()
     log_to_terminal()
     assert len(detector.predict(name)) == 1
@@ -116,8 +116,8 @@ def test_a_name_may_start_with_a_tilde(rcnn, monkeypatch, tmp_path):
 )
 def test_the_default_threshold_is_the_one_that_training_suggested(facts, option, expected, rcnn):
     photograph(90, 70).save("a.png")
-    typed = ["--threshold", *option] if option else []
-    ran = rcnn("predict", untrained(**facts), "a.png", "-o", "out", "--no-pictures", "--json", *typed)
+    cli_overrides = ["--threshold", *option] if option else []
+    ran = rcnn("predict", untrained(**facts), "a.png", "-o", "out", "--no-pictures", "--json", *cli_overrides)
     (every,) = load("model.safetensors", "cpu").predict("a.png")
     assert len({int((every.scores >= each).sum()) for each in (0, 0.3, 0.4, 0.5)}) >= 3
     assert [row["score"] for row in rows_in("out")] == [score for score in every.scores.tolist() if score >= expected]

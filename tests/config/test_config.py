@@ -128,7 +128,8 @@ def test_a_bad_file_gets_its_cause(text, said, rcnn):
 def test_a_length_given_outright_overrules_epochs_and_keeps_the_shares():
     layers = [{"SOLVER.EPOCHS": 3, "SOLVER.WARM_UP_FRACTION": 0.1, "SOLVER.STEP_FRACTIONS": (0, 0.5), "NUM_GPUS": 2}]
     by_epochs, outright = (
-        fit_schedule(build(*layers, read_overrides(typed)), 100).SOLVER for typed in ([], ["SOLVER.MAX_ITER=40"])
+        fit_schedule(build(*layers, read_overrides(cli_overrides)), 100).SOLVER
+        for cli_overrides in ([], ["SOLVER.MAX_ITER=40"])
     )
     assert (by_epochs.MAX_ITER, by_epochs.WARM_UP_ITERS, by_epochs.STEPS) == (75, 8, (0, 38))
     assert (outright.MAX_ITER, outright.WARM_UP_ITERS, outright.STEPS) == (40, 4, (0, 20))

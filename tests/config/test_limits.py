@@ -52,11 +52,11 @@ def test_one_crowded_image_does_not_slow_training():
         ("e2e_faster_rcnn_R-50-FPN_1x", {}, 100, 1000),
     ],
 )
-def test_the_finetune_configs_fit_the_limits_that_the_user_has_not_set(cfg, typed, detections, proposals):
+def test_the_finetune_configs_fit_the_limits_that_the_user_has_not_set(cfg, cli_overrides, detections, proposals):
     Path("mine.yaml").write_text("_BASE_: finetune_coco\nTEST: {RPN_POST_NMS_TOP_N: 700}")
     boxes = [[place % 20 * 5, place // 20 * 5, 4, 4] for place in range(300)]
     data = (str(write_coco(Path("data"), small_coco([boxes]))),)
-    request = Request(tuple(read_layers(cfg)), {"TRAIN.DATASETS": data, "TEST.DATASETS": data} | typed)
+    request = Request(tuple(read_layers(cfg)), {"TRAIN.DATASETS": data, "TEST.DATASETS": data} | cli_overrides)
     config = with_data(request.build(), request, read_data(request.build(), Findings()).train)
     assert (detections, proposals) == (config.TEST.DETECTIONS_PER_IM, config.TEST.RPN_POST_NMS_TOP_N)
     assert not config.FIT_LIMITS  # so that the run's own config repeats it
@@ -72,8 +72,8 @@ def test_the_finetune_configs_fit_the_limits_that_the_user_has_not_set(cfg, type
         ({"TEST.SCALE": 16000}, (533, 16384), {"TEST.MAX_SIZE"}),
     ],
 )
-def test_a_larger_scale_alone_takes_its_cap_along(typed, caps, implied):
-    request = Request(tuple(read_layers("finetune_small")), typed)
+def test_a_larger_scale_alone_takes_its_cap_along(cli_overrides, caps, implied):
+    request = Request(tuple(read_layers("finetune_small")), cli_overrides)
     assert caps == (request.build().TRAIN.MAX_SIZE, request.build().TEST.MAX_SIZE)
     assert request.implied() == implied
 

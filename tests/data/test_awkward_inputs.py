@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers
 from rcnn_cli.data.checks.findings import Findings
-from rcnn_cli.data.images.decode import read_picture
+from rcnn_cli.data.images.decode import read_image
 from rcnn_cli.data.sources.locate import data_settings
 from rcnn_cli.data.splits.assign import read_data
 from tests.support import SHARED, needs_shared
@@ -50,7 +50,7 @@ def test_the_same_pictures_and_boxes_are_loaded(name, rcnn, tmp_path):
     )
     for path, upright, reference in zip(ours.images.paths, ours.images.upright, clean.images.paths, strict=True):
         pixels, expected = (
-            np.asarray(picture.image, float) for picture in (read_picture(path, upright), read_picture(reference))
+            np.asarray(picture.image, float) for picture in (read_image(path, upright), read_image(reference))
         )
         assert np.abs(pixels - expected).mean() <= CASES[name]["pixel_tolerance"]
     val = files(name)[1]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rcnn_cli.data.sources.folder_layouts import Source, training_file, validation_file
-from rcnn_cli.data.sources.image_folders import find_pictures
+from rcnn_cli.data.sources.image_folders import find_images
 from rcnn_cli.messages import InputError
 from tests.scenes import load, numbered, read, save, write_set
 
@@ -41,14 +41,14 @@ def touch(*paths):
 )
 def test_pictures_come_from_the_folder_that_is_meant(file, names, right, decoys):
     touch(file, *filter(None, right), *decoys)
-    found = find_pictures(Source(Path(file)), names)[1]
+    found = find_images(Source(Path(file)), names)[1]
     assert [os.path.relpath(path).decode() if path else None for path in found] == right
 
 
 def test_two_folders_that_could_be_meant_are_named():
     touch("val.json", "val_rgb/1.png", "val_depth/1.png")
     with pytest.raises(InputError, match=r"val_depth, .*val_rgb"):
-        find_pictures(Source(Path("val.json")), ["1.png"])
+        find_images(Source(Path("val.json")), ["1.png"])
 
 
 @pytest.mark.parametrize(

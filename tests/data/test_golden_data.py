@@ -11,10 +11,10 @@ from rcnn_cli.config.merge import build
 from rcnn_cli.data.checks.boxes import for_training
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.formats.coco import read_coco
-from rcnn_cli.data.images.decode import as_picture
-from rcnn_cli.data.loading.examples import Slot, example_of, placed
-from rcnn_cli.data.loading.sampler import TrainingOrder
-from rcnn_cli.data.loading.transforms import fit, padded
+from rcnn_cli.data.images.decode import as_decoded
+from rcnn_cli.data.loading.examples import SampleSpec, example_of, flip_boxes
+from rcnn_cli.data.loading.sampler import TrainingSampler
+from rcnn_cli.data.loading.transforms import padded, resize_transform
 from tests.support import Golden, batch_of, golden_names, needs_shared
 
 pytestmark = needs_shared
@@ -23,7 +23,7 @@ pytestmark = needs_shared
 def test_scales_and_sizes():
     case = Golden("image/scales")
     for row, (height, width, target, cap) in enumerate(case["height_width_target_max"]):
-        to = fit(np.array([width, height]), target, cap, "one_scale")
+        to = resize_transform(np.array([width, height]), target, cap, "one_scale")
         assert_allclose(to.scale, case["im_scale"][row])
         assert_array_equal(to.size[::-1], case["resized_hw"][row])
         assert_array_equal(padded(to.size, 32)[::-1], case["padded32_hw"][row])
@@ -34,8 +34,8 @@ def test_scales_and_sizes():
 def test_pixels(name):
     case = Golden(name)
     config = case.config()
-    pictures = [as_picture(Image.fromarray(case[f"image_{id}"][..., ::-1])) for id in (1, 2)]
-    slots = [Slot(0, config.TRAIN.SCALES[0], config.TRAIN.MAX_SIZE, flip) for flip in case["flipped"]]
+    pictures = [as_decoded(Image.fromarray(case[f"image_{id}"][..., ::-1])) for id in (1, 2)]
+    slots = [SampleSpec(0, config.TRAIN.SCALES[0], config.TRAIN.MAX_SIZE, flip) for flip in case["flipped"]]
     batch = batch_of(config, [example_of(picture, slot, config) for picture, slot in zip(pictures, slots)])
     assert_allclose(batch.scales[:, 0], case["im_scales"], rtol=1e-6)
     assert_allclose(batch.pixels, case["data"], atol=5e-3)
@@ -51,12 +51,12 @@ def test_the_training_list(name, tmp_path):
         dataset.images.own_ids(),
         {each["id"]: each["name"] for each in json.loads(str(case["coco"]))["categories"]},
     )
-    order = TrainingOrder(dataset.images.sizes, config)
-    seen = [order(iteration).slots[0] for iteration in range(len(case["flipped"]))]
+    order = TrainingSampler(dataset.images.sizes, config)
+    seen = [order(iteration).samples[0] for iteration in range(len(case["flipped"]))]
     assert sorted((ids[slot.image], slot.flipped) for slot in seen) == sorted(zip(case["image_ids"], case["flipped"]))
     for entry, (id, flipped) in enumerate(zip(case["image_ids"], case["flipped"])):
         objects = dataset.objects_of(ids.index(id))
-        boxes = placed(
+        boxes = flip_boxes(
             dataset.images.corners(objects.boxes_xywh, objects.images), flipped, dataset.images.sizes[ids.index(id), 0]
         )
         assert_allclose(boxes, case.boxes(f"entry{entry}_boxes"), atol=1e-3)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from rcnn_cli import load
 from rcnn_cli.data.images.bit_depth import extent_of, range_for, to_eight_bits
-from rcnn_cli.data.images.decode import read_picture
+from rcnn_cli.data.images.decode import read_image
 from rcnn_cli.export.torchvision import _python_for_use
 from tests.support import demo_config, small_coco, write_coco
 from tests.torchvision_models import photograph
@@ -70,32 +70,32 @@ def write_colour(name, levels):
     if name.endswith("png"):
         rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
         chunks = [
-            b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 2, 0, 0, 0),
+            b"IHDR" + struct.collate(">IIBBBBB", width, height, 16, 2, 0, 0, 0),
             b"IDAT" + zlib.compress(rows),
             b"IEND",
         ]
-        body = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+        body = (struct.collate(">I", len(each) - 4) + each + struct.collate(">I", zlib.crc32(each)) for each in chunks)
         return Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(body))
     is_packed, pixels = "packed" in name, levels.astype("<u2").tobytes()
     pixels = zlib.compress(pixels) if is_packed else pixels
     tags = {256: width, 257: height, 258: 16, 259: 8 if is_packed else 1, 262: 2, 273: 110, 277: 3, 279: len(pixels)}
-    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
-    return Path(name).write_bytes(b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + pixels)
+    entries = b"".join(struct.collate("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return Path(name).write_bytes(b"II*\0" + struct.collate("<IH", 8, len(tags)) + entries + bytes(4) + pixels)
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "packed.tif"])
 def test_16_bit_colour_is_read_whole(name):
     levels = np.random.default_rng(0).integers(4096, size=(5, 7, 3))
     write_colour(name, levels)
-    assert_array_equal(read_picture(name, pixel_range=(0, 4095)).image, (levels * 255 / 4095).round())
-    assert_array_equal(read_picture(name, pixel_range=()).image, Image.open(name))
+    assert_array_equal(read_image(name, pixel_range=(0, 4095)).image, (levels * 255 / 4095).round())
+    assert_array_equal(read_image(name, pixel_range=()).image, Image.open(name))
 
 
 def test_digests_that_runs_store_are_of_the_top_8_bits():
     levels = scene(29_500, 500, 60)
     Image.fromarray(levels[..., 0]).save("a.png")
     top_bits = (levels / 257).round().astype(np.uint8).repeat(3, 2)
-    assert read_picture("a.png").digest() == int.from_bytes(hashlib.sha1(top_bits.tobytes()).digest()[:8])
+    assert read_image("a.png").digest() == int.from_bytes(hashlib.sha1(top_bits.tobytes()).digest()[:8])
 
 
 def thermal_data():
@@ -133,7 +133,7 @@ def test_eval_names_a_picture_that_the_models_range_would_blank(rcnn):
 def test_the_exports_scale_levels_as_predict_does():
     runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.export.onnx_network")
     deep, plain = (
-        runtime.InferenceSession(graph._feeding(demo_config(layer), 10).SerializeToString())
+        runtime.InferenceSession(graph.preprocessing_graph(demo_config(layer), 10).SerializeToString())
         for layer in ({"PIXEL_RANGE": (-10, 500)}, {})
     )
     greys = np.asarray(photograph(90, 70)).copy()

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rcnn_cli.config.merge import build, fit_schedule
-from rcnn_cli.data.loading.sampler import TrainingOrder
-from rcnn_cli.data.loading.transforms import fit
+from rcnn_cli.data.loading.sampler import TrainingSampler
+from rcnn_cli.data.loading.transforms import resize_transform
 
 RUNS = {
     "count": st.integers(1, 60),
@@ -24,40 +24,40 @@ def run_of(epochs, count, group, groups, grouping, seed):
     sizes = np.random.default_rng(seed).integers(50, 900, (count, 2))
     settings = {"TRAIN.IMS_PER_BATCH": group, "NUM_GPUS": groups, "TRAIN.ASPECT_GROUPING": grouping, "RNG_SEED": seed}
     config = fit_schedule(build(settings | {"SOLVER.EPOCHS": epochs, "TRAIN.SCALES": (400, 600)}), count)
-    return sizes, config, list(map(TrainingOrder(sizes, config), range(config.SOLVER.MAX_ITER)))
+    return sizes, config, list(map(TrainingSampler(sizes, config), range(config.SOLVER.MAX_ITER)))
 
 
 @given(epochs=st.integers(1, 4), **RUNS)
 def test_every_image_is_shown_once_an_epoch_and_both_ways_in_two(epochs, **run):
     sizes, config, plans = run_of(epochs, **run)
-    shown = Counter(slot.image for plan in plans for slot in plan.slots)
+    shown = Counter(slot.image for plan in plans for slot in plan.samples)
     assert min(shown[image] for image in range(len(sizes))) >= epochs
     assert max(shown.values()) - min(shown.values()) <= 1
     assert shown.total() < epochs * len(sizes) + config.batch_size
-    assert epochs == 1 or len({(slot.image, slot.flipped) for plan in plans for slot in plan.slots}) == 2 * len(sizes)
+    assert epochs == 1 or len({(slot.image, slot.flipped) for plan in plans for slot in plan.samples}) == 2 * len(sizes)
 
 
 @given(**RUNS)
 def test_batches_are_whole_fit_their_canvas_and_can_be_made_again(**run):
     sizes, config, plans = run_of(3, **run)
     for plan in plans:
-        assert len(plan.slots) == config.batch_size
-        for slot in plan.slots:
-            assert (fit(sizes[slot.image], slot.short_side, 1000, "one_scale").size <= plan.canvas).all()
-    assert list(map(TrainingOrder(sizes, config), reversed(range(len(plans))))) == plans[::-1]
+        assert len(plan.samples) == config.batch_size
+        for slot in plan.samples:
+            assert (resize_transform(sizes[slot.image], slot.short_side, 1000, "one_scale").size <= plan.canvas).all()
+    assert list(map(TrainingSampler(sizes, config), reversed(range(len(plans))))) == plans[::-1]
 
 
 @given(**RUNS | {"grouping": st.just(True)})
 def test_at_most_one_batch_of_an_epoch_mixes_tall_and_wide_images(**run):
     sizes, _, plans = run_of(1, **run)
     is_tall = sizes[:, 0] < sizes[:, 1]
-    assert sum(len({is_tall[slot.image] for slot in plan.slots}) > 1 for plan in plans) <= 1
+    assert sum(len({is_tall[slot.image] for slot in plan.samples}) > 1 for plan in plans) <= 1
 
 
 def test_half_of_the_first_epoch_is_mirrored_unless_flips_are_off():
     def flips(settings):
-        order = TrainingOrder(np.full((400, 2), 100), build(settings))
-        return sum(slot.flipped for iteration in range(200) for slot in order(iteration).slots)
+        order = TrainingSampler(np.full((400, 2), 100), build(settings))
+        return sum(slot.flipped for iteration in range(200) for slot in order(iteration).samples)
 
     assert 160 < flips({}) < 240  # 200, give or take four deviations
     assert flips({"TRAIN.USE_FLIPPED": False}) == 0

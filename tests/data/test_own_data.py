@@ -14,9 +14,9 @@ from pycocotools import mask as rle_ops
 
 from rcnn_cli.config.merge import build
 from rcnn_cli.data.checks import image_cache
-from rcnn_cli.data.images.decode import read_picture
-from rcnn_cli.data.loading.sampler import MAX_CANVASES, TrainingOrder
-from rcnn_cli.data.loading.transforms import fit
+from rcnn_cli.data.images.decode import read_image
+from rcnn_cli.data.loading.sampler import MAX_CANVASES, TrainingSampler
+from rcnn_cli.data.loading.transforms import resize_transform
 from rcnn_cli.data.segmentation import Rle, small_mask
 from rcnn_cli.data.sources.catalog import CATALOGUE
 from tests.scenes import TRAIN
@@ -177,8 +177,8 @@ def test_a_broken_json_is_named_with_its_fault(text, said, rcnn):
 def test_input_past_a_limit_is_refused_without_being_decoded(rcnn):
     data = write_coco(Path("data"), small_coco([[BOX], [BOX] * 20_001]))
     picture = bytearray(Path("data/images/p1.png").read_bytes())
-    picture[16:24] = struct.pack(">II", 60_000, 60_000)
-    picture[29:33] = struct.pack(">I", zlib.crc32(picture[12:29]))
+    picture[16:24] = struct.collate(">II", 60_000, 60_000)
+    picture[29:33] = struct.collate(">I", zlib.crc32(picture[12:29]))
     Path("data/images/p1.png").write_bytes(picture)
     said = check(rcnn, "--data", data, status=2)[1]
     assert "over 178,000,000 pixels (p1.png)" in said
@@ -232,9 +232,9 @@ def test_under_a_tenth_of_cocos_training_pixels_are_padding():
         np.array([(image["width"], image["height"]) for image in images]),
         build({"TRAIN.SCALES": (800,), "TRAIN.MAX_SIZE": 1333, "NUM_GPUS": 8}),
     )
-    order, resized = TrainingOrder(sizes, config), fit(sizes, 800, 1333, "one_scale").size
+    order, resized = TrainingSampler(sizes, config), resize_transform(sizes, 800, 1333, "one_scale").size
     plans = [order(iteration) for iteration in range(600)]
-    used = sum(resized[slot.image].prod() for plan in plans for slot in plan.slots) / sum(
+    used = sum(resized[slot.image].prod() for plan in plans for slot in plan.samples) / sum(
         16 * np.prod(plan.canvas) for plan in plans
     )
     print(f"{1 - used:.3f} padding")
@@ -293,7 +293,7 @@ def test_boxes_that_spoil_a_score_or_look_like_centres_get_a_warning(rcnn):
 @pytest.mark.parametrize("tags", [b"Exif\0\0II*\0", b"Exif\0\0garbagegarbage"])
 def test_damaged_exif_does_not_damage_a_picture(tags):
     Image.new("RGB", (9, 7)).save("a.jpg", exif=tags, dpi=(72, 72))
-    assert read_picture("a.jpg").size == (9, 7)
+    assert read_image("a.jpg").size == (9, 7)
 
 
 def test_with_no_stated_size_boxes_that_fit_only_the_stored_pixels_are_not_guessed_at(rcnn):

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from rcnn_cli.data.images.decode import PictureError, read_picture
+from rcnn_cli.data.images.decode import ImageError, read_image
 from tests.scenes import numbered, scene, write_set
 from tests.support import small_coco, write_coco
 
@@ -35,28 +35,28 @@ def test_every_orientation_is_applied_or_not_as_asked(options):
         tags[0x0112] = orientation
         Image.fromarray(STORED).save("picture", exif=tags, **options)
         for is_upright, expected in ((True, upright), (False, STORED)):
-            picture = read_picture("picture", is_upright)
+            picture = read_image("picture", is_upright)
             assert_array_equal(np.asarray(picture.image)[..., 0], expected)
             assert (picture.size, picture.orientation) == (expected.shape[::-1], orientation)
 
 
 def test_an_orientation_of_the_wrong_type_is_passed_over():
-    entry = struct.pack(">HHL", 0x0112, 5, 1) + b"\0\6\0\0"
+    entry = struct.collate(">HHL", 0x0112, 5, 1) + b"\0\6\0\0"
     Image.fromarray(STORED).save("picture.jpg", exif=b"Exif\0\0MM\0*\0\0\0\x08\0\x01" + entry + bytes(24))
-    assert read_picture("picture.jpg").size == (6, 4)
+    assert read_image("picture.jpg").size == (6, 4)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "WEBP", "GIF", "AVIF", "PPM", "JPEG2000"])
 def test_a_damaged_file_is_read_or_refused_with_a_reason(kind):
-    chance, encoded, reasons = np.random.default_rng(0), io.BytesIO(), []
-    Image.fromarray(chance.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(encoded, kind)
+    rng, encoded, reasons = np.random.default_rng(0), io.BytesIO(), []
+    Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(encoded, kind)
     for _ in range(60):
         content = np.frombuffer(encoded.getvalue(), np.uint8).copy()
-        content[chance.integers(min(600, len(content)), size=6)] = chance.integers(256, size=6)
+        content[rng.integers(min(600, len(content)), size=6)] = rng.integers(256, size=6)
         Path("picture").write_bytes(content.tobytes())
         try:
-            read_picture("picture")
-        except PictureError as error:
+            read_image("picture")
+        except ImageError as error:
             reasons.append(str(error))
     assert reasons
     assert all(reasons)
@@ -65,10 +65,10 @@ def test_a_damaged_file_is_read_or_refused_with_a_reason(kind):
 @pytest.mark.parametrize("level", [-1, 65536])
 def test_pixels_past_16_bits_are_refused_and_not_clipped(level):
     Image.fromarray(np.array([[0, 65535]], np.int32)).save("fits.tif")
-    assert np.asarray(read_picture("fits.tif", pixel_range=()).image)[0, :, 0].tolist() == [0, 255]
+    assert np.asarray(read_image("fits.tif", pixel_range=()).image)[0, :, 0].tolist() == [0, 255]
     Image.fromarray(np.array([[0, level]], np.int32)).save("wide.tif")
-    with pytest.raises(PictureError, match="range is unknown"):
-        read_picture("wide.tif", pixel_range=())
+    with pytest.raises(ImageError, match="range is unknown"):
+        read_image("wide.tif", pixel_range=())
 
 
 def test_a_labelled_file_of_several_pages_gets_a_warning(rcnn):

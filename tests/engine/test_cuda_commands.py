@@ -75,7 +75,7 @@ class Counted:
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_trains_evaluates_and_predicts_on_the_fast_path(kind, rcnn, data):
-    card, levers = stand_in.machine().cards - 1, expected_levers()
+    card, fast_paths = stand_in.machine().cards - 1, expected_levers()
     device, has_proposals = ["--device", f"cuda:{card}"], kind in ("fast", "fast_mask")
     files = {"TRAIN.PROPOSAL_FILES": data / "train.pkl", "TEST.PROPOSAL_FILES": data / "val.pkl"}
     if kind in BODIES:
@@ -85,12 +85,12 @@ def test_each_kind_trains_evaluates_and_predicts_on_the_fast_path(kind, rcnn, da
         with Counted() as counted:
             result = work()
         assert counted.counts[f"launches_on_{card}"] == counted.counts["launches"] > 0
-        assert counted.counts["replays"] >= replays if "graphs" in levers else not counted.counts["graphs"]
-        assert bool(counted.counts["triton"]) == ("triton" in levers)
+        assert counted.counts["replays"] >= replays if "graphs" in fast_paths else not counted.counts["graphs"]
+        assert bool(counted.counts["triton"]) == ("triton" in fast_paths)
         return result
 
     result = check(lambda: rcnn(*training(data, KINDS[kind] | (files if has_proposals else {})), *device), STEPS - 1)
-    assert (result.json["device"], result.json["levers"]) == (f"cuda:{card}", levers)
+    assert (result.json["device"], result.json["levers"]) == (f"cuda:{card}", fast_paths)
     check(lambda: rcnn("eval", "run", *device), 2)
     if not has_proposals:
         check(lambda: rcnn("predict", "run", data / "images", *device), 6)

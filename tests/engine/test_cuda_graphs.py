@@ -13,9 +13,9 @@ from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.runtime import process_state
-from rcnn_cli.runtime.cuda_graphs import Graphs, with_room
+from rcnn_cli.runtime.cuda_graphs import Graphs, retry_after_release
 from rcnn_cli.runtime.device import Hardware, start_runtime
-from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.training.step import Step
 from tests import stand_in
 from tests.support import batch_of, demo_config, random_batch, random_example
@@ -50,7 +50,10 @@ def test_each_shape_runs_once_and_is_then_replayed():
 
 def test_a_replayed_step_never_waits_and_launches_little_else():
     config, runtime = demo_config(), start_runtime(Hardware())
-    step, given = Step(build_detector(config), runtime, Team()), random_batch(config, dtype=runtime.dtype, device=CARD)
+    step, given = (
+        Step(build_detector(config), runtime, ProcessGroup()),
+        random_batch(config, dtype=runtime.dtype, device=CARD),
+    )
     step(given, 0)
     counts = counted(lambda: step(given, 1))
     assert (counts["replays"], counts["waits"]) == (1, 0)
@@ -130,19 +133,22 @@ def test_work_that_does_not_fit_gets_the_graphs_memory():
     graphs(batch())
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(4 * GIB, dtype=torch.uint8, device=CARD)
-    assert len(with_room(lambda: torch.empty(4 * GIB, dtype=torch.uint8, device=CARD), CARD)) == 4 * GIB
+    assert len(retry_after_release(lambda: torch.empty(4 * GIB, dtype=torch.uint8, device=CARD), CARD)) == 4 * GIB
     assert [counted(lambda: graphs(batch()))["replays"] for _ in range(2)] == [0, 1]
 
 
 def test_finetune_keeps_its_graphs_in_little_more_memory_than_a_step_needs():
     config, runtime = build(*read_layers("finetune"), {"MODEL.NUM_CLASSES": 4}), start_runtime(Hardware())
-    step, examples = Step(build_detector(config, initialise=False), runtime, Team()), [random_example(config, 0)] * 8
+    step, examples = (
+        Step(build_detector(config, initialise=False), runtime, ProcessGroup()),
+        [random_example(config, 0)] * 8,
+    )
     canvases = [(1088, 800), (1024, 1024), (1344, 800)] * 3
     replays = [
         counted(lambda canvas=canvas: step(batch_of(config, examples, canvas, runtime.dtype, CARD), 0))["replays"]
         for canvas in canvases
     ]
-    assert (replays[-3:], step.groups_at_once) == ([1, 1, 1], 4)
+    assert (replays[-3:], step.groups_per_microbatch) == ([1, 1, 1], 4)
     assert torch.cuda.max_memory_reserved() < 1.4 * torch.cuda.max_memory_allocated()
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rcnn_cli import load
 from rcnn_cli.data.loading.loader import worker_count
-from rcnn_cli.data.loading.transforms import fit, interpolate
+from rcnn_cli.data.loading.transforms import interpolate, resize_transform
 from rcnn_cli.messages import InputError
 from rcnn_cli.runtime import find_device, process_state
 from rcnn_cli.runtime.out_of_memory import out_of_memory_or_raise
@@ -120,5 +120,5 @@ def test_no_resize_samples_past_its_input_which_a_gpu_would_not_clamp(size, rule
 
     excess = []
     with Reach():
-        interpolate(torch.zeros(*size[::-1], 3), fit(np.array(size), 800, 1333, rule), rule)
+        interpolate(torch.zeros(*size[::-1], 3), resize_transform(np.array(size), 800, 1333, rule), rule)
     assert max(excess) < 0

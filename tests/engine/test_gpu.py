@@ -12,12 +12,12 @@ from torch.testing import assert_close
 from rcnn_cli import load
 from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers
-from rcnn_cli.inference.runner import Inference
+from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.runtime.cuda_graphs import Graphs
 from rcnn_cli.runtime.device import Hardware, start_runtime
-from rcnn_cli.runtime.distributed import Team
-from rcnn_cli.runtime.fast_paths import gpu_levers
+from rcnn_cli.runtime.distributed import ProcessGroup
+from rcnn_cli.runtime.fast_paths import gpu_fast_paths
 from rcnn_cli.training.step import Step
 from tests.support import FAMILY, batch_of, demo_config, random_batch, random_example
 from tests.untrained import untrained
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.gpu
 
 def test_every_lever_passes_its_self_test():
     runtime = start_runtime(Hardware("cuda"))
-    assert runtime.levers == gpu_levers(runtime.device, runtime.dtype)
+    assert runtime.fast_paths == gpu_fast_paths(runtime.device, runtime.dtype)
 
 
 @pytest.mark.parametrize("kind", FAMILY)
@@ -35,7 +35,10 @@ def test_replayed_steps_and_detections_are_the_plain_paths(kind):
     config, results = demo_config(FAMILY[kind], {"RETINANET.INFERENCE_TH": 0.0}), []
     for plain in (False, True):
         runtime = start_runtime(Hardware("cuda", "fp32", plain))
-        step, inference = Step(build_detector(config), runtime, Team()), Inference(build_detector(config), runtime)
+        step, inference = (
+            Step(build_detector(config), runtime, ProcessGroup()),
+            InferenceRunner(build_detector(config), runtime),
+        )
         outcomes = []
         for iteration in range(6):  # two shapes, each run, captured and replayed
             examples = [
@@ -64,8 +67,8 @@ def test_a_failed_capture_gives_the_eager_result_and_spoils_no_other_graph():
 
 def test_threads_and_detectors_that_share_the_card_find_what_one_does():
     detectors = [load(untrained(), "cuda") for _ in range(2)]
-    chance = np.random.default_rng(0)
-    images = [chance.integers(256, size=(128, 160 - 32 * (turn % 3), 3), dtype=np.uint8) for turn in range(24)]
+    rng = np.random.default_rng(0)
+    images = [rng.integers(256, size=(128, 160 - 32 * (turn % 3), 3), dtype=np.uint8) for turn in range(24)]
     with ThreadPoolExecutor(4) as threads:
         together = list(threads.map(lambda turn: detectors[turn % 2].predict(images[turn], 0)[0].boxes, range(24)))
     assert all(map(len, together))
@@ -91,7 +94,7 @@ def test_a_step_through_fused_convolutions_repeats_bit_for_bit():
     config = build(*read_layers("finetune_small"), {"MODEL.NUM_CLASSES": 4})
     runtime, gradients = start_runtime(Hardware("cuda")), []
     for _ in range(2):
-        step = Step(build_detector(config), runtime, Team())
+        step = Step(build_detector(config), runtime, ProcessGroup())
         for iteration in range(3):
             step(random_batch(config, dtype=runtime.dtype, device=runtime.device), iteration)
         gradients.append(step.gradient)

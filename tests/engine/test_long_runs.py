@@ -20,7 +20,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from rcnn_cli.training.logger import Recorder
+from rcnn_cli.training.logger import RunLogger
 from rcnn_cli.training.run_folder import RunFolder
 from rcnn_cli.weights.checkpoint import read_tensors, write_tensors
 from tests.scenes import TRAIN
@@ -69,7 +69,7 @@ def unbroken(rcnn, quick, tmp_path_factory):
     return folder
 
 
-def kill_and_resume(arguments, run, kills, chance):
+def kill_and_resume(arguments, run, kills, rng):
     """Gives how many kills there were, and how many of them fell in the middle of a save."""
     killed = in_saves = 0
     while killed < kills:
@@ -77,7 +77,7 @@ def kill_and_resume(arguments, run, kills, chance):
             log = run / "log.jsonl"
             before = log.stat().st_mtime_ns if log.exists() else 0
             wait_for(lambda: log.exists() and log.stat().st_mtime_ns != before, process)  # noqa: B023
-            time.sleep(chance.uniform(0, 0.8))
+            time.sleep(rng.uniform(0, 0.8))
             if killed % 2:
                 wait_for(lambda: any(run.glob("**/.partial-*")), process)
             process.kill()
@@ -90,11 +90,11 @@ def kill_and_resume(arguments, run, kills, chance):
 
 @pytest.mark.parametrize("kills", [4, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(kills, rcnn, quick, unbroken, tmp_path):
-    chance, in_saves = random.Random(kills), 0
+    rng, in_saves = random.Random(kills), 0
     while kills:
         run = tmp_path / f"run{kills}"
         shutil.rmtree(run, ignore_errors=True)
-        killed, some = kill_and_resume([*quick, *LONGER], run, kills, chance)
+        killed, some = kill_and_resume([*quick, *LONGER], run, kills, rng)
         kills, in_saves = kills - killed, in_saves + some
         rcnn(*quick, *LONGER, "-o", run)
         assert_same_run(run, unbroken)
@@ -118,9 +118,9 @@ def test_a_signal_saves_says_how_to_resume_and_leaves_no_worker(number, rcnn, qu
 
 
 def interrupted(rcnn, arguments, at, monkeypatch, action=lambda: signal.raise_signal(signal.SIGINT), status=130):
-    add = Recorder.add
+    add = RunLogger.add
     with monkeypatch.context() as patch:
-        patch.setattr(Recorder, "add", lambda self, line: (add(self, line), line["iteration"] + 1 == at and action()))
+        patch.setattr(RunLogger, "add", lambda self, line: (add(self, line), line["iteration"] + 1 == at and action()))
         return rcnn(*arguments, "-o", "run", status=status)
 
 

@@ -16,15 +16,15 @@ from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.formats.coco import read_coco
 from rcnn_cli.data.loading.examples import training_example
 from rcnn_cli.data.loading.loader import load_batches
-from rcnn_cli.data.loading.sampler import TrainingOrder
+from rcnn_cli.data.loading.sampler import TrainingSampler
 from tests.support import demo_config, small_coco, start, write_coco
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="these read /proc")]
 
 
 def test_an_image_of_5000_boxes_trains_in_under_4_gib(tmp_path):
-    chance = np.random.default_rng(0)
-    boxes = np.hstack([chance.uniform(0, [1290, 760], (5000, 2)), chance.uniform(8, 40, (5000, 2))])
+    rng = np.random.default_rng(0)
+    boxes = np.hstack([rng.uniform(0, [1290, 760], (5000, 2)), rng.uniform(8, 40, (5000, 2))])
     data = write_coco(tmp_path, small_coco([boxes], (1333, 800)))
     torch.save(torchvision.models.resnet18(zero_init_residual=True).state_dict(), "body.pth")
     sizes = [
@@ -68,7 +68,7 @@ def test_memory_stays_level_over_an_epoch_of_100000_images(tmp_path):
         dataset, images=replace(dataset.images, paths=np.full(100_000, bytes(tmp_path / "images" / "p1.png")))
     )
     config = demo_config({"TRAIN.IMS_PER_BATCH": 20, "TRAIN.USE_FLIPPED": False})
-    plans, held = map(TrainingOrder(dataset.images.sizes, config), range(5000)), []
+    plans, held = map(TrainingSampler(dataset.images.sizes, config), range(5000)), []
     with closing(load_batches(dataset, plans, training_example, config, workers=1)) as batches:
         for step, _ in enumerate(batches):
             if step in (250, 4990):

@@ -17,7 +17,7 @@ from rcnn_cli.model.losses import class_loss, giou_loss
 from rcnn_cli.model.roi_heads.targets import roi_targets
 from rcnn_cli.ops.matching import match
 from rcnn_cli.runtime.device import Runtime
-from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.structures import Proposals
 from rcnn_cli.training.lr_schedule import learning_rate
 from rcnn_cli.training.step import Step
@@ -35,9 +35,9 @@ def test_the_giou_loss_and_its_gradient_are_torchvisions(seed):
 
 
 def test_an_unsure_label_shares_its_weight_with_the_background():
-    logits, labels, certainty = torch.randn(1, 3, 3), torch.tensor([[2, 0, 1]]), torch.tensor([[0.75, 0.3, 1]])
+    logits, labels, soft_label = torch.randn(1, 3, 3), torch.tensor([[2, 0, 1]]), torch.tensor([[0.75, 0.3, 1]])
     expected = F.cross_entropy(logits[0, :2], torch.tensor([[0.25, 0, 0.75], [1, 0, 0]]), reduction="sum")
-    assert_close(class_loss(logits, labels, certainty, torch.tensor([[True, True, False]])), expected[None])
+    assert_close(class_loss(logits, labels, soft_label, torch.tensor([[True, True, False]])), expected[None])
 
 
 def no_proposals(images):
@@ -49,7 +49,7 @@ def test_jittered_boxes_lie_around_every_object_and_an_empty_image_gets_none():
     batch = batch_of(config, [random_example(config, 0), random_example(config, 1, objects=0)])
     sampled = roi_targets(no_proposals(2), batch, config, match)
     assert sampled.valid.sum(1).tolist() == [203, 0]
-    overlap, nearest = box_iou(sampled.own_rois[0, :203], batch.gt_boxes[0, :3]).max(1)
+    overlap, nearest = box_iou(sampled.original_rois[0, :203], batch.gt_boxes[0, :3]).max(1)
     assert nearest.bincount().min() > 45  # of 68, give or take 7
     assert 0.4 < overlap.min() < 0.6 < overlap.median() < 0.75
     shifts = sampled.deltas[0, :203]
@@ -67,7 +67,7 @@ def test_the_box_heads_losses_by_hand():
     sampled = roi_targets(no_proposals(2), batch, config, match)
     losses = model.box_head.losses(model.pyramid(batch), sampled)
     rois, objects, count = (
-        sampled.own_rois[sampled.labels > 0],
+        sampled.original_rois[sampled.labels > 0],
         sampled.gt_boxes[sampled.labels > 0],
         sampled.valid.sum(),
     )
@@ -79,7 +79,7 @@ def test_the_box_heads_losses_by_hand():
 def test_the_gradient_is_clipped_and_the_body_learns_more_slowly():
     def moves(settings):
         config = demo_config({"SOLVER.WEIGHT_DECAY": 0.0, "SOLVER.BASE_LR": 100.0}, settings)
-        step = Step(build_detector(config), Runtime(CPU), Team())
+        step = Step(build_detector(config), Runtime(CPU), ProcessGroup())
         before = step.parameters.flat.clone()
         norm = step.outcome(step(random_batch(config), 0)).gradient_norm
         return norm, step.parameters.views(step.parameters.flat - before)
@@ -99,8 +99,8 @@ def test_the_gradient_is_clipped_and_the_body_learns_more_slowly():
     ("images", "typed", "length"),
     [(20, {}, 400), (100_000, {}, 200_000), (20, {"SOLVER.EPOCHS": 2}, 5), (20, {"SOLVER.MAX_ITER": 7}, 7)],
 )
-def test_the_length_follows_the_data_above_a_floor_that_yields_to_the_user(images, typed, length):
-    solver = fit_schedule(build(*read_layers("finetune"), typed), images).SOLVER
+def test_the_length_follows_the_data_above_a_floor_that_yields_to_the_user(images, cli_overrides, length):
+    solver = fit_schedule(build(*read_layers("finetune"), cli_overrides), images).SOLVER
     assert (length, math.ceil(length / 10)) == (solver.MAX_ITER, solver.WARM_UP_ITERS)
 
 

@@ -13,7 +13,7 @@ from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.runtime import self_test, self_test_child
 from tests.support import CPU
 
-LEVERS = ("cudnn", "triton", "products", "graphs")
+FAST_PATHS = ("cudnn", "triton", "products", "graphs")
 MINUTE, DAY = 60, 24 * 3600
 
 
@@ -23,11 +23,11 @@ def child(monkeypatch, tmp_path):
 
     def run(command, **_):
         said = ""
-        for trial in command[command.index("cpu") + 3 :]:
-            run.tried.append(trial)
-            if trial in run.faults:
-                return Mock(returncode=1, stdout=said.encode(), stderr=run.faults[trial].encode())
-            said += f"passed {trial}\n"
+        for check in command[command.index("cpu") + 3 :]:
+            run.tried.append(check)
+            if check in run.faults:
+                return Mock(returncode=1, stdout=said.encode(), stderr=run.faults[check].encode())
+            said += f"passed {check}\n"
         return Mock(returncode=0, stdout=said.encode(), stderr=b"")
 
     run.faults, run.tried = {}, []
@@ -37,14 +37,14 @@ def child(monkeypatch, tmp_path):
 
 
 def passed(dtype=torch.bfloat16):
-    return self_test.passed_levers(CPU, dtype, LEVERS)
+    return self_test.passed_fast_paths(CPU, dtype, FAST_PATHS)
 
 
 def test_the_trial_of_convolutions_tells_right_from_wrong():
-    self_test_child.try_convolutions(Kernels(), torch.randn)
+    self_test_child.check_convolutions(Kernels(), torch.randn)
     forgetful = Kernels(conv=lambda x, weight, bias, *rest: conv.conv(x, weight, bias * 0, *rest))
     with pytest.raises(ArithmeticError, match="a convolution differs"):
-        self_test_child.try_convolutions(forgetful, torch.randn)
+        self_test_child.check_convolutions(forgetful, torch.randn)
 
 
 def test_a_trials_gradient_over_a_real_batch_fits_fp16():
@@ -56,28 +56,28 @@ def test_a_trials_gradient_over_a_real_batch_fits_fp16():
 def test_a_convolution_that_does_not_repeat_fails_its_trial():
     noisy = Kernels(conv=lambda *inputs: conv.conv(*inputs) + torch.rand(()) / 1000)
     with pytest.raises(ArithmeticError, match="does not repeat"):
-        self_test_child.try_convolutions(noisy, torch.randn)
+        self_test_child.check_convolutions(noisy, torch.randn)
 
 
 def test_the_trial_of_a_step_notices_an_inflated_roi_align_gradient(monkeypatch):
-    self_test_child.try_step(Kernels(), torch.randn)
+    self_test_child.check_step(Kernels(), torch.randn)
 
     def inflated(*inputs):
         pooled = Kernels().roi_align(*inputs)
         return 3 * pooled - 2 * pooled.detach()
 
     ways, build = [Kernels(), Kernels(roi_align=inflated)], self_test_child.build_detector
-    monkeypatch.setattr(self_test_child, "build_detector", lambda config: build(config).use(ways.pop()))
+    monkeypatch.setattr(self_test_child, "build_detector", lambda config: build(config).with_kernels(ways.pop()))
     with pytest.raises(ArithmeticError, match="a training step differs from the CPU's"):
-        self_test_child.try_step(Kernels(), torch.randn)
+        self_test_child.check_step(Kernels(), torch.randn)
 
 
 def test_a_verdict_holds_for_one_precision_on_one_machine(child, monkeypatch):
-    assert (passed(), passed(), child.tried) == (LEVERS, LEVERS, [*LEVERS])
+    assert (passed(), passed(), child.tried) == (FAST_PATHS, FAST_PATHS, [*FAST_PATHS])
     passed(torch.float16)
     monkeypatch.setattr(self_test.platform, "platform", lambda: "another")
     passed()
-    assert child.tried == [*LEVERS] * 3
+    assert child.tried == [*FAST_PATHS] * 3
 
 
 def test_a_failed_lever_takes_only_those_that_need_it_and_names_a_file_that_exists(child, caplog):
@@ -111,7 +111,7 @@ def test_installing_a_compiler_has_triton_tried_again(child, monkeypatch):
     assert (passed(), passed(), child.tried) == (("cudnn",), ("cudnn",), ["cudnn", "triton"])
     child.faults.clear()
     monkeypatch.setattr(self_test.shutil, "which", lambda name: name)
-    assert passed() == LEVERS
+    assert passed() == FAST_PATHS
 
 
 def test_a_failed_trial_is_reported_by_its_first_error(child):
@@ -119,5 +119,5 @@ def test_a_failed_trial_is_reported_by_its_first_error(child):
         "Traceback (most recent call last):\n    raise ValueError(x)\nRuntimeError: the cause\n"
         "torch.AcceleratorError: its consequence\nSearch for `cudaErrorStreamCaptureInvalidated' in the manual\n"
     )
-    faults = self_test.run_trials(CPU, torch.float32, ("cudnn", "graphs"), {})
+    faults = self_test.run_checks(CPU, torch.float32, ("cudnn", "graphs"), {})
     assert faults == {"cudnn": "", "graphs": "RuntimeError: the cause"}

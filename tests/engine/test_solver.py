@@ -8,10 +8,10 @@ from rcnn_cli.messages import RunError
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.layers import Conv
 from rcnn_cli.runtime.device import Runtime
-from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.training.flat_parameters import FlatParameters
 from rcnn_cli.training.lr_schedule import learning_rate
-from rcnn_cli.training.optimizer import SOLVERS
+from rcnn_cli.training.optimizer import OPTIMIZERS
 from rcnn_cli.training.step import Step
 from tests.support import CPU, Golden, demo_config, golden_names, needs_shared, random_batch
 
@@ -37,7 +37,7 @@ def test_learning_rates_are_detectrons(name):
 def solve(config, model, steps):
     """Yields each step's gradients, once it has been taken."""
     parameters = FlatParameters(model)
-    solver = SOLVERS[config.SOLVER.OPTIMIZER](parameters, config)
+    solver = OPTIMIZERS[config.SOLVER.OPTIMIZER](parameters, config)
     for iteration in range(steps):
         solver.update(torch.full_like(parameters.flat, torch.nan), torch.tensor(False), iteration)  # must do nothing
         gradient = torch.randn_like(parameters.flat)
@@ -77,7 +77,7 @@ def test_under_other_conventions_it_is_pytorchs(name, theirs, options):
     assert_close({name: weight.data for name, weight in model.named_parameters()}, weights, atol=1e-4, rtol=1e-4)
 
 
-def step_with_room_for(images, groups_at_once):
+def step_with_room_for(images, groups_per_microbatch):
     config = demo_config({"NUM_GPUS": 4, "TRAIN.IMS_PER_BATCH": 1})
     model = build_detector(config)
     losses = model.losses
@@ -87,14 +87,14 @@ def step_with_room_for(images, groups_at_once):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return losses(batch)
 
-    model.losses, step = short_of_memory, Step(model, Runtime(CPU), Team())
-    step.groups_at_once = groups_at_once
+    model.losses, step = short_of_memory, Step(model, Runtime(CPU), ProcessGroup())
+    step.groups_per_microbatch = groups_per_microbatch
     return step, step.outcome(step(random_batch(config, 4), 0))
 
 
 def test_a_batch_that_does_not_fit_runs_in_parts_to_the_same_result():
     (whole, expected), (parts, outcome) = step_with_room_for(4, 4), step_with_room_for(1, 4)
-    assert (whole.groups_at_once, parts.groups_at_once) == (4, 1)
+    assert (whole.groups_per_microbatch, parts.groups_per_microbatch) == (4, 1)
     assert outcome.losses == pytest.approx(expected.losses, rel=1e-4)
     assert (parts.gradient - whole.gradient).norm() < 1e-3 * whole.gradient.norm()
 
@@ -104,7 +104,7 @@ def test_a_loss_term_of_any_name_is_learnt_from_and_reported():
     model = build_detector(config)
     weight = next(model.parameters())
     model.losses = lambda _: {"novel": 3 * weight.sum()}
-    step, expected = Step(model, Runtime(CPU), Team()), 3 * weight.sum().item()
+    step, expected = Step(model, Runtime(CPU), ProcessGroup()), 3 * weight.sum().item()
     outcome = step.outcome(step(random_batch(config), 0))
     assert outcome.losses == pytest.approx({"novel": expected})
     assert outcome.gradient_norm == pytest.approx(3 * weight.numel() ** 0.5)
@@ -117,8 +117,11 @@ def test_a_group_that_does_not_fit_names_the_keys_to_lower():
 
 def test_in_fp16_an_overflow_skips_the_step_and_lowers_the_loss_scale():
     config = demo_config({"TRAIN.SCALES": (64,)})
-    step, batch = Step(build_detector(config), Runtime(CPU, "fp16"), Team()), random_batch(config, dtype=torch.float16)
-    before, reference = step.parameters.flat.clone(), Step(build_detector(config), Runtime(CPU), Team())
+    step, batch = (
+        Step(build_detector(config), Runtime(CPU, "fp16"), ProcessGroup()),
+        random_batch(config, dtype=torch.float16),
+    )
+    before, reference = step.parameters.flat.clone(), Step(build_detector(config), Runtime(CPU), ProcessGroup())
     step.loss_scale.fill_(2.0**40)
     step(batch, 0)
     assert step.parameters.flat.equal(before)

@@ -30,9 +30,9 @@ from tests.support import FAMILY, demo_config, small_coco, words, write_coco
 )
 def test_the_short_list_gives_what_matching_every_anchor_gives(kind, conventions, margin, seed):
     config = demo_config(FAMILY[kind], {"MODEL.CONVENTIONS": conventions, "TRAIN.RPN_STRADDLE_THRESH": margin})
-    chance = np.random.default_rng(seed)
-    size = chance.integers(30, 200, 2)
-    low, sides = chance.uniform(0, size - 3, (12, 2)), np.exp(chance.uniform(0.7, 5.3, (12, 2)))
+    rng = np.random.default_rng(seed)
+    size = rng.integers(30, 200, 2)
+    low, sides = rng.uniform(0, size - 3, (12, 2)), np.exp(rng.uniform(0.7, 5.3, (12, 2)))
     corners, canvas = (
         torch.tensor(np.hstack([low, np.minimum(low + sides, size)]).round(seed % 3)).float(),
         -(-size // 32) * 32,
@@ -42,7 +42,10 @@ def test_the_short_list_gives_what_matching_every_anchor_gives(kind, conventions
     anchors = AnchorGrid(config)(*canvas[::-1].tolist()).boxes
     labels = label_anchors(anchors, corners[None], torch.ones(1, 12, dtype=torch.bool), sizes[:1], config, match)
     assert coverage.best_iou.tolist() == labels.matches.gt_iou[0].tolist()
-    assert coverage.positives.tolist() == torch.bincount(labels.matches.gt_index[labels.learnt], minlength=12).tolist()
+    assert (
+        coverage.positives.tolist()
+        == torch.bincount(labels.matches.gt_index[labels.trained_positive], minlength=12).tolist()
+    )
 
 
 def test_the_paper_has_261888_anchors(rcnn):
@@ -75,8 +78,8 @@ def test_a_box_that_no_anchor_reaches_is_named(rcnn):
 
 @pytest.mark.parametrize("kind", ["faster", "c4", "retinanet"])
 def test_applying_a_suggestion_gives_the_promised_figure(kind, rcnn):
-    chance = np.random.default_rng(0)
-    poles = [np.hstack([chance.uniform(0, 50, (8, 2)), chance.uniform([14, 90], [17, 105], (8, 2))]) for _ in range(20)]
+    rng = np.random.default_rng(0)
+    poles = [np.hstack([rng.uniform(0, 50, (8, 2)), rng.uniform([14, 90], [17, 105], (8, 2))]) for _ in range(20)]
     Path("a.json").write_text(json.dumps(small_coco(poles, (160, 160))))
     arguments = ["inspect-anchors", "--cfg", "demo", "--data", "a.json", "TRAIN.SCALES=160", *words(FAMILY[kind])]
     shown = rcnn(*arguments, "--suggest", "--json").json
@@ -121,7 +124,7 @@ class Page(html.parser.HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.links, self.text = set(), [], ""
-        self.feed(path.read_text("utf-8"))
+        self.to_device(path.read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)

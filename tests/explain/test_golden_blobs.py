@@ -27,9 +27,9 @@ def minibatch(case, folder, ids=None, flipped=None, **settings):
     request = Request(tuple(read_layers(str(cfg))), data_settings(data) | settings)
     dataset, plan, config = pick(request.build(), request, ids or image_ids(case), None, None, is_trained=False)
     slots = (
-        plan.slots
+        plan.samples
         if flipped is None
-        else [slot._replace(flipped=bool(flip)) for slot, flip in zip(plan.slots, flipped)]
+        else [slot._replace(flipped=bool(flip)) for slot, flip in zip(plan.samples, flipped)]
     )
     return Minibatch(dataset, plan._replace(slots=slots), config, on_field=True).blobs
 

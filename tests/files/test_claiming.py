@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rcnn_cli.files.outputs import claimed
+from rcnn_cli.files.outputs import guard_outputs
 from rcnn_cli.messages import InputError
 from tests.torchvision_models import photograph
 from tests.untrained import untrained
@@ -14,7 +14,7 @@ HERE = Path()
 
 
 def write(name, text):
-    with claimed(HERE, [name]):
+    with guard_outputs(HERE, [name]):
         Path(name).write_text(text)
 
 

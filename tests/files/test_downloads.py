@@ -7,7 +7,7 @@ import pytest
 
 from rcnn_cli import progress
 from rcnn_cli.files import downloads
-from rcnn_cli.files.atomic import whole
+from rcnn_cli.files.atomic import atomic_write
 from rcnn_cli.files.downloads import fetch
 from rcnn_cli.files.paths import cache_folder
 from rcnn_cli.messages import InputError, log_to_terminal
@@ -72,7 +72,7 @@ def test_torchvisions_names_stand_for_its_urls(monkeypatch):
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path):
     (path := tmp_path / "kept").write_text("old")
-    with pytest.raises(ZeroDivisionError), whole(path) as partial:
+    with pytest.raises(ZeroDivisionError), atomic_write(path) as partial:
         partial.write_text("new") / 0
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("kept", "old")]
 

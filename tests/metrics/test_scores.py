@@ -50,18 +50,18 @@ def test_real_results_get_pycocotools_figures(name, options, rcnn):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_boxes_and_masks_get_pycocotools_figures(seed, rcnn):
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     coco = small_coco(
-        [np.hstack([chance.uniform(0, 90, (4, 2)), chance.uniform(5, 110, (4, 2))]) for _ in range(6)], (220, 210)
+        [np.hstack([rng.uniform(0, 90, (4, 2)), rng.uniform(5, 110, (4, 2))]) for _ in range(6)], (220, 210)
     )
     detections = []
     for row in coco["annotations"]:
         x, y, w, h = row["bbox"]
-        row |= {"area": w * h / 2, "iscrowd": int(chance.random() < 0.15), "segmentation": [[x, y, x + w, y, x, y + h]]}
-        for _ in range(chance.integers(3)):
-            x, y, w, h = np.array(row["bbox"]) * chance.uniform(0.9, 1.1, 4)
+        row |= {"area": w * h / 2, "iscrowd": int(rng.random() < 0.15), "segmentation": [[x, y, x + w, y, x, y + h]]}
+        for _ in range(rng.integers(3)):
+            x, y, w, h = np.array(row["bbox"]) * rng.uniform(0.9, 1.1, 4)
             rle = rle_ops.frPyObjects([[x, y, x + w, y, x, y + h]], 210, 220)[0]
-            detection = found(row["image_id"], int(chance.integers(1, 3)), [x, y, w, h], round(chance.random(), 1))
+            detection = found(row["image_id"], int(rng.integers(1, 3)), [x, y, w, h], round(rng.random(), 1))
             detections.append(detection | {"segmentation": {"size": rle["size"], "counts": rle["counts"].decode()}})
     if seed % 2:  # as Detectron writes them
         detections = [{key: value for key, value in row.items() if key != "bbox"} for row in detections]

@@ -10,7 +10,7 @@ from torchvision.ops import roi_align
 
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.formats.proposals import outside_crowds
-from rcnn_cli.data.loading.examples import Slot, training_example
+from rcnn_cli.data.loading.examples import SampleSpec, training_example
 from rcnn_cli.data.splits.assign import read_training_files
 from rcnn_cli.model.roi_heads.pooler import Pooler
 from rcnn_cli.model.roi_heads.postprocess import select_detections
@@ -58,6 +58,6 @@ def test_an_outline_is_mirrored_as_its_conventions_say(conventions, extent):
     coco["annotations"][0]["segmentation"] = [[10, 10, 40, 10, 10, 30]]
     file = write_coco(Path("data"), coco)
     config = demo_config({"MODEL.CONVENTIONS": conventions, "MODEL.MASK_ON": True, "TRAIN.DATASETS": (str(file),)})
-    example = training_example(read_training_files(config, Findings()), Slot(0, 80, 100, flipped=True), config)
+    example = training_example(read_training_files(config, Findings()), SampleSpec(0, 80, 100, flipped=True), config)
     assert (example.boxes.tolist(), example.mask_extents.tolist()) == ([[60, 10, 90, 30]], [extent])
     assert example.masks[0, 100, [5, -5]].tolist() == [0, 255]  # the triangle's foot is now on the right

@@ -14,7 +14,7 @@ from rcnn_cli.model.rpn.targets import rpn_targets
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.matching import match
 from rcnn_cli.runtime.device import Runtime
-from rcnn_cli.runtime.distributed import Team
+from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.runtime.fast_paths import kernels_with
 from rcnn_cli.training.step import Step
 from tests.support import CPU, FAMILY, GOLDEN, batch_of, demo_config, needs_shared, random_batch, random_example
@@ -95,7 +95,7 @@ def test_half_precision_gives_nearly_the_same_losses_in_float32(kind):
     sum(losses.values()).backward()
     assert_close(losses, model.losses(random_batch(config)), atol=0.15, rtol=0.1)
     assert all(weight.grad.dtype == torch.float32 and weight.grad.isfinite().all() for weight in model.parameters())
-    found = model.settled(torch.bfloat16).detect(batch)
+    found = model.fused_for_inference(torch.bfloat16).detect(batch)
     assert {found.boxes.dtype, found.scores.dtype, found.masks.dtype} == {torch.float32}
 
 
@@ -104,8 +104,8 @@ def test_the_cpu_levers_and_settling_change_nothing(kind):
     config = demo_config(FAMILY[kind], {"RETINANET.INFERENCE_TH": 0.0})
     model, batch, fast = build_detector(config), random_batch(config), kernels_with(["rows", "onednn", "winograd"])
     losses, found = model.losses(batch), model.detect(batch)
-    assert_close(model.use(fast).losses(batch), losses, atol=1e-5, rtol=1e-4)
-    quickly = model.settled(torch.float32).detect(batch)
+    assert_close(model.with_kernels(fast).losses(batch), losses, atol=1e-5, rtol=1e-4)
+    quickly = model.fused_for_inference(torch.float32).detect(batch)
     assert found.valid.any()
     assert_close(quickly.scores, found.scores, atol=1e-5, rtol=1e-4)
     assert_close(quickly.masks[:, :3], found.masks[:, :3], atol=1e-4, rtol=1e-4)
@@ -114,7 +114,7 @@ def test_the_cpu_levers_and_settling_change_nothing(kind):
 @kinds
 def test_images_with_no_objects_have_a_finite_loss_and_gradient(kind):
     config = demo_config(FAMILY[kind])
-    step = Step(build_detector(config), Runtime(CPU, levers=("rows",)), Team())
+    step = Step(build_detector(config), Runtime(CPU, fast_paths=("rows",)), ProcessGroup())
     outcome = step.outcome(step(batch_of(config, [random_example(config, seed, objects=0) for seed in (0, 1)]), 0))
     assert 0 < outcome.gradient_norm < 1e3
     assert all(loss == 0 for name, loss in outcome.losses.items() if "cls" not in name)
@@ -158,7 +158,7 @@ def test_the_sparse_rpn_gradient_equals_the_dense_one(kind):
     anchors = rpn.grid(*batch.pixels.shape[2:])
     indices = rpn_targets(anchors, batch, config, match).indices
     results = []
-    for predicted in (rpn.at(pyramid, anchors.locate(indices)), box_ops.take(rpn(pyramid), indices)):
+    for predicted in (rpn.forward_at_anchors(pyramid, anchors.locate(indices)), box_ops.take(rpn(pyramid), indices)):
         results.append([predicted, *torch.autograd.grad(predicted.sin().sum(), [*pyramid.maps, *rpn.parameters()])])
     assert_close(*results, atol=1e-3, rtol=1e-4)
 

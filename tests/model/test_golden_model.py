@@ -11,7 +11,7 @@ from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.formats.coco import read_coco
 from rcnn_cli.data.formats.coco_results import encode_results
 from rcnn_cli.data.loading.examples import Example
-from rcnn_cli.data.loading.transforms import Fit
+from rcnn_cli.data.loading.transforms import Transform
 from rcnn_cli.debug.detectron_blobs import head_blobs
 from rcnn_cli.evaluation.evaluate import in_file_frame
 from rcnn_cli.inference.runner import by_image
@@ -29,9 +29,9 @@ from tests.support import Golden, batch_of, golden_names, needs_shared, small_co
 pytestmark = needs_shared
 
 
-def blank(size, scale, own_size=None, **truth):
+def blank(size, scale, original_size=None, **truth):
     size, scale = np.array(size, int), np.full(2, scale)
-    to = Fit(size / scale if own_size is None else own_size, size, scale)
+    to = Transform(size / scale if original_size is None else original_size, size, scale)
     return Example(np.zeros((size[1], size[0], 3), np.uint8), True, to, **truth)
 
 
@@ -96,11 +96,11 @@ def assert_detections(found, case, limit):
 @pytest.mark.parametrize("name", [name for name in golden_names("ops", "detections_*") if "retina" not in name])
 def test_detections(name, tmp_path):
     case = Golden(name)
-    config, own_size = case.config(), case["image_hw"][::-1]
-    batch = batch_of(config, [blank((32, 32), case["im_scale"], own_size)])
+    config, original_size = case.config(), case["image_hw"][::-1]
+    batch = batch_of(config, [blank((32, 32), case["im_scale"], original_size)])
     head = build_detector(config, initialise=False).box_head
     rois, deltas = case.boxes("rois", slice(1, 5))[None], case.tensor("bbox_pred").view(1, len(case["rois"]), -1, 4)
-    boxes = head.moved(rois, deltas, batch)
+    boxes = head.decode_boxes(rois, deltas, batch)
     assert_close(
         boxes[0], case.tensor("pred_boxes").view(-1, 5, 4)[:, 1:] + torch.tensor([0, 0, 1, 1]), atol=1e-3, rtol=0
     )
@@ -109,7 +109,7 @@ def test_detections(name, tmp_path):
     )
     assert_detections(found, case, config.TEST.DETECTIONS_PER_IM)
 
-    coco = small_coco([[]], own_size.tolist())
+    coco = small_coco([[]], original_size.tolist())
     coco["images"][0]["id"] = int(case["image_id"])
     coco["categories"] = [{"id": int(id), "name": f"c{id}"} for id in case["class_to_category_id"][1:]]
     dataset = read_coco(write_coco(tmp_path, coco), Findings())
@@ -123,11 +123,11 @@ def test_detections(name, tmp_path):
 
 def test_retinanet_detections():
     case = Golden("ops/detections_retinanet")
-    config, own_size = case.config(), case["image_hw"][::-1]
+    config, original_size = case.config(), case["image_hw"][::-1]
     scores, deltas = (
         [case.tensor(f"retnet_{part}_fpn{level}") for level in range(3, 8)] for part in ("cls_prob", "bbox_pred")
     )
-    batch = batch_of(config, [blank([8 * side for side in scores[0].shape[:1:-1]], case["im_scale"], own_size)])
+    batch = batch_of(config, [blank([8 * side for side in scores[0].shape[:1:-1]], case["im_scale"], original_size)])
     model = build_detector(config, initialise=False)
     found = model.select(by_anchor(scores, 4).logit(), by_anchor(deltas, 4)[:, :, None], batch)
     assert_detections(found, case, config.TEST.DETECTIONS_PER_IM)

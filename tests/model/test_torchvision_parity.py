@@ -63,13 +63,13 @@ def test_predict_gives_their_detections_on_real_photographs(rcnn):
 
 @pytest.mark.parametrize("levers", [(), ("rows", "onednn", "winograd")])
 @pytest.mark.parametrize("kind", ["faster", "retinanet"])
-def test_losses_and_gradients_when_every_candidate_is_sampled(kind, levers):
+def test_losses_and_gradients_when_every_candidate_is_sampled(kind, fast_paths):
     everything = {"rpn_batch_size_per_image": 10**6, "box_batch_size_per_image": 10**4, "rpn_post_nms_top_n_train": 60}
     theirs = their_model(kind, 18, **(everything if kind == "faster" else {})).train()
     torch.save(theirs.state_dict(), "theirs.pth")
     settings = {"TRAIN.RPN_BATCH_SIZE_PER_IM": 10**6, "TRAIN.BATCH_SIZE_PER_IM": 10**4, "TRAIN.RPN_POST_NMS_TOP_N": 60}
     settings |= {"TRAIN.SCALES": (SIZES["TEST.SCALE"],), "TRAIN.MAX_SIZE": SIZES["TEST.MAX_SIZE"]}
-    ours = loaded_model(read_weights("theirs.pth"), Request((), settings)).use(kernels_with(levers))
+    ours = loaded_model(read_weights("theirs.pth"), Request((), settings)).with_kernels(kernels_with(fast_paths))
     examples = [random_example(ours.config, seed, size) for seed, size in enumerate([(120, 90), (101, 113)])]
 
     first_label = 1 if kind == "retinanet" else 0  # its label 0 is our first class

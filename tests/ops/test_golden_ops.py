@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from rcnn_cli.config.conventions import CONVENTIONS
-from rcnn_cli.config.schema import BoxVote, SoftNms
+from rcnn_cli.config.schema import BoxVoteConfig, SoftNmsConfig
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.masks import paste_mask
 from rcnn_cli.ops.nms import nms, suppression_limit
@@ -57,7 +57,7 @@ def test_fpn_levels():
 def test_soft_nms():
     case = Golden("ops/soft_nms")
     for index, given in enumerate(json.loads(str(case["params"]))):
-        options = SoftNms(True, given["method"], given["sigma"])
+        options = SoftNmsConfig(True, given["method"], given["sigma"])
         boxes, scores = case.boxes("dets"), case.tensor("dets")[:, 4]
         picks, scores = soft_nms(boxes, scores, len(boxes), options, given["overlap_thresh"], given["score_thresh"])
         assert picks[scores > 0].tolist() == case[f"keep_{index}"].tolist()
@@ -67,7 +67,7 @@ def test_soft_nms():
 def test_box_voting():
     case = Golden("ops/box_voting")
     for index, given in enumerate(json.loads(str(case["params"]))):
-        options = BoxVote(True, given["thresh"], given["scoring_method"], given["beta"])
+        options = BoxVoteConfig(True, given["thresh"], given["scoring_method"], given["beta"])
         top, every = ((case.boxes(name), case.tensor(name)[:, 4]) for name in ("top_dets", "all_dets"))
         boxes, scores = vote(*top, *every, options)
         assert_close(boxes, case.boxes(f"voted_{index}"), atol=1e-3, rtol=0)

@@ -17,10 +17,10 @@ triton = pytest.importorskip("triton")
 
 from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers
-from rcnn_cli.data.loading.collate import pack
+from rcnn_cli.data.loading.collate import collate
 from rcnn_cli.data.loading.examples import Example
-from rcnn_cli.data.loading.to_device import Feeder
-from rcnn_cli.data.loading.transforms import fit
+from rcnn_cli.data.loading.to_device import ToDevice
+from rcnn_cli.data.loading.transforms import resize_transform
 from rcnn_cli.model.backbone.resnet import stage
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops import conv
@@ -29,7 +29,7 @@ from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.ops.pyramid import Pyramid
 from rcnn_cli.runtime.fast_paths import kernels_with
 from rcnn_cli.runtime.process_state import on_gpu
-from rcnn_cli.runtime.self_test import run_trials
+from rcnn_cli.runtime.self_test import run_checks
 from tests.support import CPU, ROOT, demo_config, random_batch, stage_both_ways, with_gradients
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -145,14 +145,16 @@ class TestAgainstTwins:
     def test_feeding(self, conventions):
         """A picture to enlarge, one to shrink, one that keeps a side, and one that a loader has resized to floats."""
         order = "BGR" if conventions == "detectron" else "RGB"
-        config, chance = demo_config({"MODEL.CONVENTIONS": conventions, "PIXEL_ORDER": order}), np.random.default_rng(0)
+        config, rng = demo_config({"MODEL.CONVENTIONS": conventions, "PIXEL_ORDER": order}), np.random.default_rng(0)
         rule, examples = config.conventions.resize, []
         for size in ((9, 7), (23, 17), (21, 12)):
-            pixels = chance.integers(256, size=(*size[::-1], 3), dtype=np.uint8)
-            examples.append(Example(pixels, False, fit(np.array(size), 12, 20, rule)))
+            pixels = rng.integers(256, size=(*size[::-1], 3), dtype=np.uint8)
+            examples.append(Example(pixels, False, resize_transform(np.array(size), 12, 20, rule)))
         to = examples[1].fit
-        examples.append(Example(chance.integers(256, size=(*to.size[::-1], 3)).astype("f"), True, to))
-        ours, theirs = (Feeder(config, torch.device(DEVICE), in_triton=way)(pack(examples, (22, 14))) for way in (1, 0))
+        examples.append(Example(rng.integers(256, size=(*to.size[::-1], 3)).astype("f"), True, to))
+        ours, theirs = (
+            ToDevice(config, torch.device(DEVICE), in_triton=way)(collate(examples, (22, 14))) for way in (1, 0)
+        )
         assert_close(ours[1:], theirs[1:])
         levels = (ours.pixels - theirs.pixels).abs() * 58  # where a level is rounded, a tie may go either way
         assert levels.max() < (1.1 if rule == "eight_bit" else 0.01)
@@ -163,7 +165,9 @@ class TestAgainstTwins:
 
         config = demo_config({"TRAIN.SCALES": (64,), "TRAIN.BATCH_SIZE_PER_IM": 4, "TRAIN.RPN_PRE_NMS_TOP_N": 40})
         model, batch = build_detector(config).to(DEVICE), random_batch(config, device=torch.device(DEVICE))
-        assert_close(model.use(FAST).losses(batch), model.use(PLAIN).losses(batch), atol=1e-4, rtol=1e-3)
+        assert_close(
+            model.with_kernels(FAST).losses(batch), model.with_kernels(PLAIN).losses(batch), atol=1e-4, rtol=1e-3
+        )
 
 
 def test_the_kernels_agree_with_their_twins_in_the_interpreter():
@@ -176,7 +180,7 @@ def test_the_kernels_agree_with_their_twins_in_the_interpreter():
 
 def test_the_self_test_passes_what_works_and_goes_on_past_what_does_not(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    faults = run_trials(CPU, torch.float32, ("cudnn", "triton", "products"), {})
+    faults = run_checks(CPU, torch.float32, ("cudnn", "triton", "products"), {})
     assert "cudnn_convolution_relu" in faults["cudnn"]  # a CPU has none
     assert faults["triton"] == ""
     assert "products" not in faults  # which needs both

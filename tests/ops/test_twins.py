@@ -94,8 +94,8 @@ def test_every_candidate_and_pair_is_drawn_equally_often(spacing):
     keys = random_keys(torch.arange(count) * spacing, torch.arange(trials))
     drawn = torch.zeros(trials, count).scatter_(1, keys.topk(taken).indices, 1)
     together = drawn.T @ drawn
-    chance = torch.full((count, count), taken * (taken - 1) / count / (count - 1)).fill_diagonal_(taken / count)
-    deviations = (together - trials * chance) / (trials * chance * (1 - chance)).sqrt()
+    rng = torch.full((count, count), taken * (taken - 1) / count / (count - 1)).fill_diagonal_(taken / count)
+    deviations = (together - trials * rng) / (trials * rng * (1 - rng)).sqrt()
     assert deviations.abs().max() < 4.5
     assert 0.85 < deviations.std() < 1.15
 

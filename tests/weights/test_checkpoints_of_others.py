@@ -126,9 +126,9 @@ def test_a_function_beside_the_weights_is_never_called(call, is_zip):
     assert not Path("ran").exists()
 
 
-def started_from(source, cfg="finetune", **typed):
+def started_from(source, cfg="finetune", **cli_overrides):
     weights = read_weights(source)
-    config = with_weights(Request(tuple(read_layers(cfg)), {"MODEL.NUM_CLASSES": 4} | typed), weights)
+    config = with_weights(Request(tuple(read_layers(cfg)), {"MODEL.NUM_CLASSES": 4} | cli_overrides), weights)
     model = build_detector(config)
     load_for_training(model, weights, weights.classes.names[:3])
     return model, weights

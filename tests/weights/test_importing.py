@@ -89,8 +89,8 @@ def test_detectrons_imagenet_body_decides_how_it_is_fed(config):
         pickle.dumps(body | {"conv1_b": np.ones(64, "f"), "fc1000_w": np.ones((2, 2), "f")}, 2)
     )
     weights = read_weights("R-50.pkl")
-    typed = {"MODEL.NUM_CLASSES": 2, "MODEL.CONVENTIONS": "detectron"}
-    model = build_detector(with_weights(Request(tuple(read_layers(config)), typed), weights), False)
+    cli_overrides = {"MODEL.NUM_CLASSES": 2, "MODEL.CONVENTIONS": "detectron"}
+    model = build_detector(with_weights(Request(tuple(read_layers(config)), cli_overrides), weights), False)
     load_for_training(model, weights, ["a"])
     assert (model.config.PIXEL_ORDER, model.config.RESNETS.STRIDE_1X1, model.config.PIXEL_STDS) == (
         "BGR",
@@ -153,8 +153,8 @@ def test_detectron2s_background_moves_from_last_to_first():
     ("maker", "file"),
     [("resnet34", "body.pth"), ("resnext50_32x4d", "body.safetensors"), ("resnet18", "old.pt"), ("resnet18", "d2.pkl")],
 )
-def test_an_imagenet_body_gives_its_own_features(maker, file):
-    theirs = torchvision.models.get_model(maker)
+def test_an_imagenet_body_gives_its_own_features(origin, file):
+    theirs = torchvision.models.get_model(origin)
     theirs(torch.randn(4, 3, 64, 64))  # which moves the norms' statistics
     state = theirs.eval().state_dict()
     if file == "d2.pkl":  # as Detectron2's converter writes it
@@ -184,11 +184,14 @@ def test_an_imagenet_body_gives_its_own_features(maker, file):
             file,
             _use_new_zipfile_serialization=file != "old.pt",
         )
-    typed = {"MODEL.NUM_CLASSES": 2, "MODEL.CONV_BODY": f"FPN.add_fpn_ResNet{maker.split('_')[0][-2:]}_conv5_body"}
-    typed |= {"RESNETS.NUM_GROUPS": 32, "RESNETS.WIDTH_PER_GROUP": 4} if "next" in maker else {}
+    cli_overrides = {
+        "MODEL.NUM_CLASSES": 2,
+        "MODEL.CONV_BODY": f"FPN.add_fpn_ResNet{origin.split('_')[0][-2:]}_conv5_body",
+    }
+    cli_overrides |= {"RESNETS.NUM_GROUPS": 32, "RESNETS.WIDTH_PER_GROUP": 4} if "next" in origin else {}
     weights = read_weights(file)
     ours = build_detector(
-        with_weights(Request(tuple(read_layers("e2e_faster_rcnn_R-50-FPN_1x")), typed), weights), False
+        with_weights(Request(tuple(read_layers("e2e_faster_rcnn_R-50-FPN_1x")), cli_overrides), weights), False
     )
     load_for_training(ours, weights, ["a"])
     pixels = torch.randn(1, 3, 64, 96)

@@ -41,7 +41,7 @@ def _overflows(boxes: Array, frames: Array, allowance: float) -> Array:
 
 
 def format_mistake(boxes: Array, areas: Array, frames: Array) -> str | None:
-    """In words, what `boxes` are if they cannot be COCO's. `frames` has the size of each one's picture."""
+    """In words, what `boxes` are if they cannot be COCO's. `frames` has the size of each one's image."""
     first, second = boxes[:, :2], boxes[:, 2:]
     if (boxes <= 1.5).all() and (second < 1).any():
         return "every bbox looks normalised, in fractions of the image's size."
@@ -86,7 +86,7 @@ def warn_of_detection_limit(dataset: Dataset, limit: int, findings: Findings) ->
 
 
 def with_learnable_objects(dataset: Dataset, config: Config, findings: Findings) -> Dataset:
-    """Clipped to their pictures. Crowd regions stay, marked as such, and so does every image."""
+    """Clipped to their images. Crowd regions stay, marked as such, and so does every image."""
     dataset = dataset.with_objects(~_unusable(dataset, config, findings))
     objects, name = dataset.objects, dataset.source
     inside = clipped(dataset)

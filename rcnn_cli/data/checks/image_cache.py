@@ -1,4 +1,4 @@
-"""Decoding every picture once before training, in parallel, and remembering what was seen."""
+"""Decoding every image once before training, in parallel, and remembering what was seen."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from rcnn_cli.data.dataset import THUMBNAIL
-from rcnn_cli.data.images.decode import JPEG_SUFFIXES, Picture, PictureError, PictureTooLarge, has_pages, read_picture
+from rcnn_cli.data.images.decode import JPEG_SUFFIXES, DecodedImage, ImageError, ImageTooLarge, has_pages, read_image
 from rcnn_cli.files.atomic import write_bytes
 from rcnn_cli.files.paths import cache_folder
 from rcnn_cli.progress import Progress
@@ -37,10 +37,10 @@ class Probe(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 def probe_all(paths: Sequence[bytes], annotation_file: str) -> list[Probe]:
     name = hashlib.sha256(os.fsencode(Path(annotation_file).resolve())).hexdigest()[:24]
-    memory = cache_folder() / "checks" / f"{name}-{_VERSION}.msgpack"
+    cache_path = cache_folder() / "checks" / f"{name}-{_VERSION}.msgpack"
     known: dict[bytes, Probe] = {}
     with suppress(OSError, msgspec.DecodeError):
-        known = msgspec.msgpack.decode(memory.read_bytes(), type=dict[bytes, Probe])
+        known = msgspec.msgpack.decode(cache_path.read_bytes(), type=dict[bytes, Probe])
     stale = [key for key in paths if key not in known or known[key].fault or known[key].stamp != _stamp(key)]
     # Pillow decodes without holding the interpreter's lock, so threads are enough.
     with (
@@ -53,7 +53,7 @@ def probe_all(paths: Sequence[bytes], annotation_file: str) -> list[Probe]:
             progress.advance(len(some))
     if stale:
         with suppress(OSError):  # a cache that cannot be written costs only time
-            write_bytes(memory, msgspec.msgpack.encode({key: known[key] for key in paths}))
+            write_bytes(cache_path, msgspec.msgpack.encode({key: known[key] for key in paths}))
     return [known[key] for key in paths]
 
 
@@ -65,9 +65,9 @@ def _stamp(path: bytes) -> tuple[int, int]:
 def _probe(path: bytes) -> Probe:
     stamp = _stamp(path)
     try:
-        picture = read_picture(path, upright=False, least_side=32)
-    except PictureError as error:
-        return Probe(stamp, fault=str(error), is_too_large=isinstance(error, PictureTooLarge))
+        picture = read_image(path, upright=False, least_side=32)
+    except ImageError as error:
+        return Probe(stamp, fault=str(error), is_too_large=isinstance(error, ImageTooLarge))
     brightest = int(np.max(picture.image.getextrema()))
     probe = Probe(stamp, picture.size, picture.orientation, picture.is_deep, picture.digest(), brightest=brightest)
     thumbnail = picture.image.resize(THUMBNAIL[:2], Image.Resampling.BOX).tobytes()
@@ -76,7 +76,7 @@ def _probe(path: bytes) -> Probe:
     return msgspec.structs.replace(probe, content=content, thumbnail=thumbnail, has_pages=is_paged)
 
 
-def _content(path: bytes, picture: Picture, digest: int) -> int:
+def _content(path: bytes, picture: DecodedImage, digest: int) -> int:
     """A checksum that adds what `digest` misses: the orientation, and detail that a quick decoding leaves out."""
     checksum = hashlib.sha1(repr((digest, picture.size, picture.orientation)).encode(), usedforsecurity=False)
     if picture.is_deep or picture.image.size != picture.size:

@@ -1,4 +1,4 @@
-"""Holding an annotation file against its pictures: are they there, whole, of the stated size, and which way up?"""
+"""Holding an annotation file against its images: are they there, whole, of the stated size, and which way up?"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +11,7 @@ from rcnn_cli.data.checks.image_cache import Probe, probe_all
 from rcnn_cli.data.dataset import THUMBNAIL, Array, Dataset, Images
 from rcnn_cli.data.images.decode import MAX_PIXELS, is_quarter_turn
 from rcnn_cli.data.sources.folder_layouts import Source
-from rcnn_cli.data.sources.image_folders import find_pictures
+from rcnn_cli.data.sources.image_folders import find_images
 from rcnn_cli.data.sources.locate import Role
 from rcnn_cli.messages import InputError
 
@@ -23,11 +23,11 @@ _CHOOSE = (
 
 
 def check_images(dataset: Dataset, source: Source, exif: Exif, role: Role, findings: Findings) -> Dataset:
-    """`dataset` with its pictures' paths and sizes, and without the pictures that cannot be used."""
+    """`dataset` with its images' paths and sizes, and without the images that cannot be used."""
     names, name = dataset.images.names, dataset.source
     if len(names) and (names == "").all():
         raise InputError(f"{name}: its images have no `file_name`, so their pictures cannot be found.")
-    folder, found = find_pictures(source, names.tolist())
+    folder, found = find_images(source, names.tolist())
     paths = np.array(found, bytes)
     if any(found):
         where = (
@@ -59,13 +59,13 @@ def check_images(dataset: Dataset, source: Source, exif: Exif, role: Role, findi
     return _settle_frames(dataset, [probe for probe in probes if not probe.fault], exif, findings)
 
 
-def with_pictures_at_hand(dataset: Dataset, source: Source, exif: Exif, decode: bool) -> Dataset:
-    """For work that can do without them: with the paths of the pictures that are there, and no finding.
+def with_images_at_hand(dataset: Dataset, source: Source, exif: Exif, decode: bool) -> Dataset:
+    """For work that can do without them: with the paths of the images that are there, and no finding.
 
     To `decode` them gives what a split needs, and leaves out the damaged ones, as training does.
     """
     with suppress(InputError):
-        paths = np.array(find_pictures(source, dataset.images.names.tolist())[1], bytes)
+        paths = np.array(find_images(source, dataset.images.names.tolist())[1], bytes)
         images = replace(dataset.images, paths=paths, upright=np.full(len(paths), exif != "stored"))
         dataset = replace(dataset, images=images)
         if decode and len(paths) and (paths != b"").all():
@@ -85,7 +85,7 @@ def _with_looks(images: Images, probes: list[Probe]) -> Images:
 
 
 def _settle_frames(dataset: Dataset, probes: list[Probe], exif: Exif, findings: Findings) -> Dataset:
-    """Decide how each picture is read, and how the file's coordinates lie on it."""
+    """Decide how each image is read, and how the file's coordinates lie on it."""
     images, name = dataset.images, dataset.source
     stored = np.array([probe.size for probe in probes], np.int64).reshape(-1, 2)
     turned = np.array([is_quarter_turn(probe.orientation) for probe in probes], bool) & (stored[:, 0] != stored[:, 1])

@@ -8,7 +8,7 @@ import numpy as np
 
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.dataset import Array, Dataset, Images, union
-from rcnn_cli.data.images.decode import read_picture
+from rcnn_cli.data.images.decode import read_image
 from rcnn_cli.data.splits.near_duplicates import grouped, identical, merged, near_duplicates, source_names
 
 _SHARED = "identical to a training image"
@@ -16,7 +16,7 @@ TOO_GOOD = "Its scores will be too good."
 
 
 def without_leaks(train: Dataset, tests: Sequence[Dataset], findings: Findings) -> Dataset:
-    """`train` without the pictures that one of `tests` has too, unless that is one of its own files."""
+    """`train` without the images that one of `tests` has too, unless that is one of its own files."""
     own_files = {Path(file).resolve() for file in train.files}
     if others := [each for each in tests if Path(each.source).resolve() not in own_files]:
         train = _apart_from(train, union(others), findings)
@@ -27,7 +27,7 @@ def without_leaks(train: Dataset, tests: Sequence[Dataset], findings: Findings) 
 
 
 def _apart_from(train: Dataset, val: Dataset, findings: Findings) -> Dataset:
-    """Pictures that are only much alike stay, and are reported."""
+    """Images that are only much alike stay, and are reported."""
     count = len(train.images)
     images = Images.joined([train.images, val.images])
     alike = near_duplicates(images)
@@ -59,15 +59,15 @@ def _identical_in_any_format(images: Images, alike: Array, count: int) -> Array:
     suspects = np.isin(alike, np.intersect1d(in_both, alike[formats != formats[alike]]))
     keys: list[object] = list(range(len(images)))
     for row in np.flatnonzero(suspects).tolist():
-        if not (picture := read_picture(images.paths[row], images.upright[row])).is_deep:
+        if not (picture := read_image(images.paths[row], images.upright[row])).is_deep:
             keys[row] = picture.size, picture.digest()
     return merged(identical(images), grouped(keys))
 
 
 def compare_classes(annotated: Dataset, train: Dataset, val: Dataset, findings: Findings, held_out: bool) -> None:
     """`train` is what is left of the `annotated` training files."""
-    learnt, scored = _with_objects(train), _with_objects(val)
-    unlearnt = sorted(scored.intersection(train.classes) - learnt)
+    trained_positive, scored = _with_objects(train), _with_objects(val)
+    unlearnt = sorted(scored.intersection(train.classes) - trained_positive)
     what = "annotated only in the validation data"
     findings.group("warning", train.source, unlearnt, "class", what, "They cannot be learnt.")
     only_crowds = sorted(set(annotated.annotated_classes()) - _with_objects(annotated))
@@ -75,7 +75,9 @@ def compare_classes(annotated: Dataset, train: Dataset, val: Dataset, findings: 
     findings.group("warning", train.source, only_crowds, "class", "annotated only as crowds", fix)
     if scored:
         what, outcome = "with no object to validate on", "They have no score, and no say in which weights are best."
-        findings.group("note" if held_out else "warning", val.source, sorted(learnt - scored), "class", what, outcome)
+        findings.group(
+            "note" if held_out else "warning", val.source, sorted(trained_positive - scored), "class", what, outcome
+        )
 
 
 def _with_objects(dataset: Dataset) -> set[str]:

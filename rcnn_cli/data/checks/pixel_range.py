@@ -1,4 +1,4 @@
-"""Fitting `PIXEL_RANGE` to the training pictures, and holding other pictures against it."""
+"""Fitting `PIXEL_RANGE` to the training images, and holding other images against it."""
 
 import math
 import os
@@ -9,14 +9,14 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.images.bit_depth import Extent, extent_of, flattened_warning, is_flattened, range_for
-from rcnn_cli.data.images.decode import JPEG_SUFFIXES, PictureError, read_levels
+from rcnn_cli.data.images.decode import JPEG_SUFFIXES, ImageError, read_levels
 from rcnn_cli.messages import log
 
-_MOST_READ = 200  # pictures, spread evenly over the data set
+_MOST_READ = 200  # images, spread evenly over the data set
 
 
 def with_pixel_range(config: Config, train: Dataset) -> Config:
-    """`config` with a range that suits the deep pictures of `train`, unless it has one."""
+    """`config` with a range that suits the deep images of `train`, unless it has one."""
     if config.PIXEL_RANGE or not (extents := _extents(train)) or not (fitted := range_for(list(extents.values()))):
         return config
     log.info(f"To suit the pictures' levels, using PIXEL_RANGE ({fitted[0]:g}, {fitted[1]:g}).")
@@ -24,7 +24,7 @@ def with_pixel_range(config: Config, train: Dataset) -> Config:
 
 
 def warn_of_levels(config: Config, dataset: Dataset, findings: Findings) -> None:
-    """Name a picture of `dataset` that the model's range does not suit, if there is one."""
+    """Name an image of `dataset` that the model's range does not suit, if there is one."""
     for name, extent in _extents(dataset).items():
         if is_flattened(extent, config.PIXEL_RANGE):
             findings.add("warning", dataset.source, flattened_warning(name, extent, config.PIXEL_RANGE))
@@ -32,11 +32,11 @@ def warn_of_levels(config: Config, dataset: Dataset, findings: Findings) -> None
 
 
 def _extents(dataset: Dataset) -> dict[str, Extent]:
-    """Of the deep pictures in a sample, by path."""
+    """Of the deep images in a sample, by path."""
     paths = [path for path in map(os.fsdecode, dataset.images.paths) if not path.lower().endswith(JPEG_SUFFIXES)]
     extents = {}
     for path in paths[:: max(1, math.ceil(len(paths) / _MOST_READ))]:
-        with suppress(PictureError):  # the checks of the data report it
+        with suppress(ImageError):  # the checks of the data report it
             if (levels := read_levels(path)) is not None:
                 extents[path] = extent_of(levels)
     return extents

@@ -43,7 +43,7 @@ class _Image(Struct, gc=False):
 
     @property
     def name(self) -> str:
-        """An address ends with the picture's folder and name, as in `val2017/000000000139.jpg`."""
+        """An address ends with the image's folder and name, as in `val2017/000000000139.jpg`."""
         return self.file_name or ("/".join(path_parts(self.coco_url)[-2:]) if isinstance(self.coco_url, str) else "")
 
 

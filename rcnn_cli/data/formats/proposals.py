@@ -10,7 +10,7 @@ import numpy as np
 
 from rcnn_cli.data.dataset import Array, Dataset, Id, Ragged
 from rcnn_cli.data.formats.coco import key, look_up
-from rcnn_cli.files.atomic import whole
+from rcnn_cli.files.atomic import atomic_write
 from rcnn_cli.files.downloads import fetch
 from rcnn_cli.files.safe_pickle import read_pickle
 from rcnn_cli.messages import InputError, counted, first_few
@@ -25,9 +25,9 @@ class _Stored(NamedTuple):
 
 
 def write_proposals(path: Path, dataset: Dataset, boxes: Ragged, scores: Array) -> None:
-    """`boxes` has a row for each image, best first, as half-open corners in the picture's own pixels."""
+    """`boxes` has a row for each image, best first, as half-open corners in the image's own pixels."""
     about = {"format_version": FORMAT_VERSION, "ids": dataset.images.own_ids(), "names": dataset.images.names.tolist()}
-    with whole(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         np.savez(
             file,
             about=np.frombuffer(json.dumps(about).encode(), np.uint8),

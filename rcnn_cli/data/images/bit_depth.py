@@ -1,4 +1,4 @@
-"""Pictures of more than 8 bits (*deep* ones): which of their levels to spread over the network's 0..255.
+"""Images of more than 8 bits (*deep* ones): which of their levels to spread over the network's 0..255.
 
 A thermal camera may use 500 of the 65,536 levels, so scaling by the file's type would leave two or three.
 """
@@ -12,13 +12,13 @@ from rcnn_cli.data.dataset import Array
 
 PixelRange = tuple[float, ...]  # the levels that become 0 and 255; empty for all of 16 bits
 _TOP = 65535
-_ODD_PICTURES = 0.02  # this share at each end may lie outside a range
+_ODD_IMAGES = 0.02  # this share at each end may lie outside a range
 _MARGIN = 0.25  # of a range, added at an end that some pixels lie beyond
 _FEW_GREYS = 20
 
 
 class Extent(NamedTuple):
-    """The levels that one picture uses."""
+    """The levels that one image uses."""
 
     least: float
     low: float  # `low` and `high` leave out stuck pixels, and the 0 or 65535 that stands for no data
@@ -43,11 +43,11 @@ def extent_of(levels: Array) -> Extent:
 
 
 def range_for(extents: Sequence[Extent]) -> PixelRange:
-    """The range that suits these pictures. If they fill half of 16 bits, that is all of them."""
+    """The range that suits these images. If they fill half of 16 bits, that is all of them."""
     with_data = [extent for extent in extents if extent.low < np.inf]
     least, lows, highs, most, are_sixteen_bit = zip(*with_data or extents)
-    low = float(np.quantile(lows, _ODD_PICTURES, method="lower"))
-    high = float(np.quantile(highs, 1 - _ODD_PICTURES, method="higher"))
+    low = float(np.quantile(lows, _ODD_IMAGES, method="lower"))
+    high = float(np.quantile(highs, 1 - _ODD_IMAGES, method="higher"))
     margin = _MARGIN * (high - low)
     bounds = min(least), max(most)
     low, high = (max(bounds[0], low - margin), min(bounds[1], high + margin)) if high > low else bounds
@@ -66,7 +66,7 @@ def to_eight_bits(levels: Array, pixel_range: PixelRange) -> Array:
 
 
 def is_flattened(extent: Extent, pixel_range: PixelRange) -> bool:
-    """Whether a picture loses its contrast: it lies outside a fitted range, or uses a sliver of an unfitted one."""
+    """Whether an image loses its contrast: it lies outside a fitted range, or uses a sliver of an unfitted one."""
     if extent.low >= extent.high:
         return False
     if pixel_range:  # an empty scene may use little of it, and is none the worse

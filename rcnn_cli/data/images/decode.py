@@ -1,4 +1,4 @@
-"""Picture files as 8-bit RGB."""
+"""Image files as 8-bit RGB."""
 
 import hashlib
 import os
@@ -44,16 +44,16 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MA
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # of damaged tags
 
 
-class PictureError(Exception):
-    """A picture cannot be read. The message is the reason."""
+class ImageError(Exception):
+    """An image cannot be read. The message is the reason."""
 
 
-class PictureTooLarge(PictureError):
+class ImageTooLarge(ImageError):
     def __str__(self) -> str:
         return f"it has over {MAX_PIXELS:,} pixels"
 
 
-class Picture(Struct, frozen=True):
+class DecodedImage(Struct, frozen=True):
     image: Image.Image  # RGB, and possibly smaller than `size`
     size: tuple[int, int]
     orientation: int  # the EXIF tag, whether or not it was applied
@@ -75,13 +75,13 @@ def is_quarter_turn(orientation: int) -> bool:
     return orientation >= 5
 
 
-def read_picture(
+def read_image(
     path: AnyPath, upright: bool = True, least_side: int | None = None, pixel_range: PixelRange | None = None
-) -> Picture:
+) -> DecodedImage:
     """Decode a file's first page.
 
     A JPEG is decoded at a half, quarter or eighth of its size if that leaves `least_side` a side. A network must be
-    given its model's `pixel_range`. Without one, a deep picture is stretched over its own levels, to be looked at.
+    given its model's `pixel_range`. Without one, a deep image is stretched over its own levels, to be looked at.
     """
     with closing(read_pages(path, [0], upright, least_side, pixel_range)) as pages:
         return next(pages)
@@ -93,28 +93,28 @@ def read_pages(
     upright: bool = True,
     least_side: int | None = None,
     pixel_range: PixelRange | None = None,
-) -> Generator[Picture, None, None]:
-    """As `read_picture`, for each of `pages` in turn."""
+) -> Generator[DecodedImage, None, None]:
+    """As `read_image`, for each of `pages` in turn."""
     with ExitStack() as files:
         image = files.enter_context(_opened(path))
         second = None  # the same file, for the low bytes of 16-bit colour
         for page in pages:
             image.seek(page)
             if not _has_deep_colour(image):
-                picture = as_picture(image, upright, least_side, pixel_range)
+                picture = as_decoded(image, upright, least_side, pixel_range)
                 is_reused = picture.image is image and getattr(image, "is_animated", False)  # by the next page
                 yield replace(picture, image=image.copy()) if is_reused else picture
                 continue
             second = second or files.enter_context(_opened(path))
             second.seek(page)
             second.tile = [tile._replace(args=_in_other_byte_order(tile.args)) for tile in second.tile]
-            high, low = as_picture(image, upright), as_picture(second, upright)
+            high, low = as_decoded(image, upright), as_decoded(second, upright)
             levels = np.asarray(high.image, np.uint16) << 8 | np.asarray(low.image)
-            yield deep_picture(levels, pixel_range, high.orientation)
+            yield deep_image(levels, pixel_range, high.orientation)
 
 
 def page_numbers(path: AnyPath) -> Iterator[int]:
-    """The pages or frames that are pictures in their own right: not a TIFF's overviews, or a photograph's depth map.
+    """The pages or frames that are images in their own right: not a TIFF's overviews, or a photograph's depth map.
 
     They end with the first that is damaged, so that whoever reads it hears why.
     """
@@ -125,20 +125,20 @@ def page_numbers(path: AnyPath) -> Iterator[int]:
                 image.seek(page := page + 1)
                 if not _is_overview(image):
                     yield page
-    except PictureError:
+    except ImageError:
         yield from [page] if page else []
 
 
 def has_pages(path: AnyPath) -> bool:
-    """Whether there is more to a file than `read_picture` gives."""
+    """Whether there is more to a file than `read_image` gives."""
     return any(page_numbers(path))
 
 
 def read_levels(path: AnyPath) -> Array | None:
-    """The levels of a deep picture. Any other is not even decoded."""
+    """The levels of a deep image. Any other is not even decoded."""
     with _opened(path) as image:
         is_deep = image.mode.startswith(_DEEP_MODES) or _has_deep_colour(image)
-    return read_picture(path).levels if is_deep else None
+    return read_image(path).levels if is_deep else None
 
 
 @contextmanager
@@ -168,21 +168,21 @@ def _in_other_byte_order(arguments: Any) -> Any:
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Whatever Pillow raises within is a `PictureError`. Its decoders agree on no type for a damaged file."""
+    """Whatever Pillow raises within is a `ImageError`. Its decoders agree on no type for a damaged file."""
     try:
         yield
-    except (PictureError, MemoryError):
+    except (ImageError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
-        raise PictureTooLarge from error
+        raise ImageTooLarge from error
     except UnidentifiedImageError as error:
-        raise PictureError("it is not a picture of a known format") from error
+        raise ImageError("it is not a picture of a known format") from error
     except Exception as error:
-        raise PictureError(getattr(error, "strerror", None) or str(error) or "it is damaged") from error
+        raise ImageError(getattr(error, "strerror", None) or str(error) or "it is damaged") from error
 
 
 def _orientation(image: Image.Image) -> int:
-    """A viewer shows a picture whose tags are damaged as it is stored."""
+    """A viewer shows an image whose tags are damaged as it is stored."""
     try:
         tag = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:
@@ -190,11 +190,11 @@ def _orientation(image: Image.Image) -> int:
     return int(tag) if tag in _TURNS else 1
 
 
-def as_picture(
+def as_decoded(
     image: Image.Image, upright: bool = True, least_side: int | None = None, pixel_range: PixelRange | None = None
-) -> Picture:
+) -> DecodedImage:
     if image.width * image.height > MAX_PIXELS:
-        raise PictureTooLarge
+        raise ImageTooLarge
     size = image.size
     if least_side:
         image.draft(None, (least_side, least_side))
@@ -210,20 +210,20 @@ def as_picture(
     if turn in _TURNS:
         image = image.transpose(_TURNS[turn])
     if image.mode.startswith(_DEEP_MODES):
-        return deep_picture(np.asarray(image)[..., None], pixel_range, orientation)
-    return Picture(_as_rgb(image), (size[1], size[0]) if is_quarter_turn(turn) else size, orientation)
+        return deep_image(np.asarray(image)[..., None], pixel_range, orientation)
+    return DecodedImage(_as_rgb(image), (size[1], size[0]) if is_quarter_turn(turn) else size, orientation)
 
 
-def deep_picture(levels: Array, pixel_range: PixelRange | None, orientation: int = 1) -> Picture:
+def deep_image(levels: Array, pixel_range: PixelRange | None, orientation: int = 1) -> DecodedImage:
     """From `levels` [H, W, 1 or 3]. Pillow's own conversion would clip them at 255."""
     if pixel_range is None:
         pixel_range = range_for([extent_of(levels)])
     if not pixel_range and not fits_sixteen_bits(levels):
-        raise PictureError(
+        raise ImageError(
             "its pixels are not whole numbers from 0 to 65535, so their range is unknown. PIXEL_RANGE can give it"
         )
     image = as_image(to_eight_bits(levels, pixel_range))
-    return Picture(image, image.size, orientation, levels)
+    return DecodedImage(image, image.size, orientation, levels)
 
 
 def as_image(pixels: Array) -> Image.Image:

@@ -9,32 +9,32 @@ from torch import Tensor
 
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.loading.examples import Example
-from rcnn_cli.data.loading.transforms import Fit
+from rcnn_cli.data.loading.transforms import Transform
 
 
-class Packed(NamedTuple):
+class HostBatch(NamedTuple):
     """A batch on the host, in as few bytes as will do."""
 
     pictures: list[Tensor]
     are_resized: list[bool]
-    fits: list[Fit]
+    transforms: list[Transform]
     canvas: tuple[int, int]
     rest: list[Array]  # the fields of `Batch` after `pixels`
 
 
-def pack(examples: Sequence[Example], canvas: tuple[int, int]) -> Packed:
-    fits = [example.fit for example in examples]
-    own_sizes, sizes, scales = (np.array(column, np.float32) for column in zip(*fits))
+def collate(examples: Sequence[Example], canvas: tuple[int, int]) -> HostBatch:
+    transforms = [example.transform for example in examples]
+    original_sizes, sizes, scales = (np.array(column, np.float32) for column in zip(*transforms))
     seeds = np.array([example.seed for example in examples], np.int64)
     proposals, has_proposal = _stacked([example.proposals for example in examples])
     gt_boxes, gt_valid = _stacked([example.boxes for example in examples])
     gt_labels, _ = _stacked([example.labels for example in examples])
     gt_masks, _ = _stacked([example.masks for example in examples])
     gt_extents, _ = _stacked([example.mask_extents for example in examples])
-    rest: list[Array] = [sizes, own_sizes, scales, seeds, proposals, has_proposal]
+    rest: list[Array] = [sizes, original_sizes, scales, seeds, proposals, has_proposal]
     rest += [gt_boxes, gt_labels, gt_valid, gt_masks, gt_extents]
     pictures = [torch.from_numpy(example.pixels) for example in examples]
-    return Packed(pictures, [example.is_resized for example in examples], fits, canvas, rest)
+    return HostBatch(pictures, [example.is_resized for example in examples], transforms, canvas, rest)
 
 
 def _stacked(lists: Sequence[Array]) -> tuple[Array, Array]:

@@ -17,34 +17,34 @@ from torch.utils import data
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
-from rcnn_cli.data.loading.collate import Packed, pack
-from rcnn_cli.data.loading.examples import Example, Slot
-from rcnn_cli.data.loading.sampler import Plan
+from rcnn_cli.data.loading.collate import HostBatch, collate
+from rcnn_cli.data.loading.examples import Example, SampleSpec
+from rcnn_cli.data.loading.sampler import BatchSpec
 from rcnn_cli.messages import RunError, first_few
 
-Load = Callable[[Dataset, Slot, Config], Example]
+Load = Callable[[Dataset, SampleSpec, Config], Example]
 _AHEAD = 2  # batches a worker
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-class _Packer(data.Dataset[Packed | RunError]):
+class _BatchMaker(data.Dataset[HostBatch | RunError]):
     def __init__(self, dataset: Dataset, load: Load, config: Config) -> None:
         self.dataset, self.load, self.config = dataset, load, config
 
-    def __getitem__(self, plan: Plan) -> Packed | RunError:
+    def __getitem__(self, spec: BatchSpec) -> HostBatch | RunError:
         try:
-            return pack([self.load(self.dataset, slot, self.config) for slot in plan.slots], plan.canvas)
+            return collate([self.load(self.dataset, sample, self.config) for sample in spec.samples], spec.canvas)
         except RunError as error:
             return error  # if raised, it would arrive wrapped in the worker's traceback
 
 
 def load_batches(
-    dataset: Dataset, plans: Iterable[Plan], load: Load, config: Config, workers: int
-) -> Generator[Packed, None, None]:
+    dataset: Dataset, specs: Iterable[BatchSpec], load: Load, config: Config, workers: int
+) -> Generator[HostBatch, None, None]:
     """The batch of each plan, in order. Closing the generator ends the workers."""
-    asked, awaited = itertools.tee(plans)
+    asked, awaited = itertools.tee(specs)
     loader = data.DataLoader(
-        _Packer(dataset, load, config),
+        _BatchMaker(dataset, load, config),
         batch_size=None,
         sampler=asked,
         num_workers=workers,
@@ -61,11 +61,11 @@ def load_batches(
         # PyTorch's handler reports a dead worker wherever the main thread is, which could be halfway through an update.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        for plan in awaited:
+        for spec in awaited:
             try:
                 parcel = next(parcels)
             except (RuntimeError, OSError, EOFError) as error:
-                names = first_few([dataset.images.names[slot.image] for slot in plan.slots])
+                names = first_few([dataset.images.names[sample.image] for sample in spec.samples])
                 raise RunError(
                     f"A process that loads images died before it delivered {names}: {error}. It may have run out of "
                     "memory; DATA_LOADER.NUM_THREADS 0 loads them in the main process."
@@ -82,15 +82,15 @@ class _Parcel:
     """
 
     def __init__(self, content: Any) -> None:
-        self.content: Packed | RunError = content
+        self.content: HostBatch | RunError = content
         self.arrays = []
-        if isinstance(content, Packed) and (worker := data.get_worker_info()) and _SHARED_MEMORY.exists():
+        if isinstance(content, HostBatch) and (worker := data.get_worker_info()) and _SHARED_MEMORY.exists():
             in_flight = sum(picture.nbytes for picture in content.pictures) * worker.num_workers * _AHEAD
             if shutil.disk_usage(_SHARED_MEMORY).free < max(8 * in_flight, 256 << 20):
                 self.arrays = [picture.numpy() for picture in content.pictures]
                 self.content = content._replace(pictures=[])
 
-    def opened(self) -> Packed:
+    def opened(self) -> HostBatch:
         if isinstance(self.content, RunError):
             raise self.content
         return self.content._replace(pictures=self.content.pictures or list(map(torch.from_numpy, self.arrays)))

@@ -9,18 +9,18 @@ import numpy as np
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.loading.examples import Slot
-from rcnn_cli.data.loading.transforms import fit, padded
+from rcnn_cli.data.loading.examples import SampleSpec
+from rcnn_cli.data.loading.transforms import padded, resize_transform
 
 MAX_CANVASES = 12  # each one costs a GPU a captured graph or a few
 
 
-class Plan(NamedTuple):
-    slots: tuple[Slot, ...]
+class BatchSpec(NamedTuple):
+    samples: tuple[SampleSpec, ...]
     canvas: tuple[int, int]
 
-    def rows(self, start: int, stop: int) -> "Plan":
-        return Plan(self.slots[start:stop], self.canvas)
+    def rows(self, start: int, stop: int) -> "BatchSpec":
+        return BatchSpec(self.samples[start:stop], self.canvas)
 
 
 class _Epoch(NamedTuple):
@@ -32,21 +32,23 @@ class _Epoch(NamedTuple):
     scales: Array  # places in TRAIN.SCALES
 
 
-class TrainingOrder:
+class TrainingSampler:
     """Each epoch shows every image once, and of each pair of epochs, one shows it mirrored.
 
     An epoch's last batch is filled with images of the next epoch. Detectron drops it, which can be a whole small set.
     """
 
-    def __init__(self, own_sizes: Array, config: Config) -> None:
+    def __init__(self, original_sizes: Array, config: Config) -> None:
         self.config = config
-        self.is_tall = own_sizes[:, 0] < own_sizes[:, 1]
+        self.is_tall = original_sizes[:, 0] < original_sizes[:, 1]
         train, rule = config.TRAIN, config.conventions.resize
-        sizes = fit(own_sizes[:, None], np.array(train.SCALES), train.MAX_SIZE, rule).size  # [I, scales, 2]
+        sizes = resize_transform(
+            original_sizes[:, None], np.array(train.SCALES), train.MAX_SIZE, rule
+        ).size  # [I, scales, 2]
         self.canvases = choose_canvases(padded(sizes, max(32, config.pad_multiple)).reshape(-1, 2)).reshape(sizes.shape)
         self.epoch = self._epoch(0)
 
-    def __call__(self, iteration: int) -> Plan:
+    def __call__(self, iteration: int) -> BatchSpec:
         number = iteration * self.config.batch_size // len(self.is_tall)
         if number != self.epoch.number:
             self.epoch = self._epoch(number)
@@ -54,10 +56,13 @@ class TrainingOrder:
         images, flipped, scales = (column[batch] for column in self.epoch[1:])
         seeds = np.random.default_rng([self.config.RNG_SEED, 1, iteration]).integers(1 << 31, size=len(images))
         train = self.config.TRAIN
-        slots = zip(images.tolist(), scales.tolist(), flipped.tolist(), seeds.tolist())
+        samples = zip(images.tolist(), scales.tolist(), flipped.tolist(), seeds.tolist())
         width, height = self.canvases[images, scales].max(0).tolist()
-        return Plan(
-            tuple(Slot(image, train.SCALES[scale], train.MAX_SIZE, flip, seed) for image, scale, flip, seed in slots),
+        return BatchSpec(
+            tuple(
+                SampleSpec(image, train.SCALES[scale], train.MAX_SIZE, flip, seed)
+                for image, scale, flip, seed in samples
+            ),
             (width, height),
         )
 
@@ -72,7 +77,7 @@ class TrainingOrder:
         scales = rng.integers(len(config.TRAIN.SCALES), size=len(images))
         places = np.arange(len(images))
         if config.TRAIN.ASPECT_GROUPING:
-            # Tall pictures, then wide ones, each with like canvases together and the two meeting at the squarest.
+            # Tall images, then wide ones, each with like canvases together and the two meeting at the squarest.
             width, height = self.canvases[images, scales].T
             places = np.lexsort((width, width / height, ~self.is_tall[images]))
         batches = rng.permutation(places.reshape(-1, config.batch_size))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.loading.collate import Packed
+from rcnn_cli.data.loading.collate import HostBatch
 from rcnn_cli.data.loading.transforms import interpolate
 from rcnn_cli.structures import Batch
 
@@ -20,8 +20,8 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)  # which is from another pool than the stream that graphs run on
 
 
-class Feeder:
-    """Sends a packed batch to the device, which enlarges, normalises and pads the pictures."""
+class ToDevice:
+    """Sends a packed batch to the device, which enlarges, normalises and pads the images."""
 
     def __init__(
         self, config: Config, device: torch.device, dtype: torch.dtype = torch.float32, in_triton: bool = False
@@ -32,30 +32,38 @@ class Feeder:
         self.mean = torch.tensor(config.PIXEL_MEANS[0][0], dtype=torch.float32, device=device)
         self.std = torch.tensor(config.PIXEL_STDS, dtype=torch.float32, device=device)
 
-    def __call__(self, packed: Packed) -> Batch:
-        canvas = torch.empty(len(packed.pictures), *packed.canvas[::-1], 3, dtype=self.dtype, device=self.device)
-        rest = (self._fill_in_triton if self.in_triton else self._fill)(canvas, packed)
+    def __call__(self, host_batch: HostBatch) -> Batch:
+        canvas = torch.empty(
+            len(host_batch.pictures), *host_batch.canvas[::-1], 3, dtype=self.dtype, device=self.device
+        )
+        rest = (self._fill_in_triton if self.in_triton else self._fill)(canvas, host_batch)
         return Batch(canvas.permute(0, 3, 1, 2), *rest)
 
-    def _fill(self, canvas: Tensor, packed: Packed) -> list[Tensor]:
-        """Draw the pictures on `canvas` [B, H, W, 3]. Gives the batch's other fields, on the device."""
-        _, sent = self._send([*packed.pictures, *map(torch.from_numpy, packed.rest)])
-        for place, picture, is_resized, to in zip(canvas.zero_(), sent, packed.are_resized, packed.fits):
+    def _fill(self, canvas: Tensor, host_batch: HostBatch) -> list[Tensor]:
+        """Draw the images on `canvas` [B, H, W, 3]. Gives the batch's other fields, on the device."""
+        _, sent = self._send([*host_batch.pictures, *map(torch.from_numpy, host_batch.rest)])
+        for place, picture, is_resized, transform in zip(
+            canvas.zero_(), sent, host_batch.are_resized, host_batch.transforms
+        ):
             picture = picture.flip(2) if self.is_bgr else picture
-            picture = picture if is_resized else interpolate(picture, to, self.rule)
+            picture = picture if is_resized else interpolate(picture, transform, self.rule)
             torch.div(picture - self.mean, self.std, out=place[: len(picture), : picture.shape[1]])
         return sent[len(canvas) :]
 
-    def _fill_in_triton(self, canvas: Tensor, packed: Packed) -> list[Tensor]:
+    def _fill_in_triton(self, canvas: Tensor, host_batch: HostBatch) -> list[Tensor]:
         from rcnn_cli.ops.fast.canvas_triton import fill  # not every platform has Triton
 
         sources = [
-            [start, picture.itemsize, picture.shape[1], picture.shape[0], *to.size.tolist()]
-            for start, picture, to in zip(_starts(packed.pictures), packed.pictures, packed.fits)
+            [start, picture.itemsize, picture.shape[1], picture.shape[0], *transform.size.tolist()]
+            for start, picture, transform in zip(
+                _starts(host_batch.pictures), host_batch.pictures, host_batch.transforms
+            )
         ]
-        steps = [np.ones(2) if done else 1 / to.scale for done, to in zip(packed.are_resized, packed.fits)]
-        arrays = [np.array(sources, np.int64), np.array(steps, np.float32), *packed.rest]
-        whole, sent = self._send([*packed.pictures, *map(torch.from_numpy, arrays)])
+        steps = [
+            np.ones(2) if done else 1 / each.scale for done, each in zip(host_batch.are_resized, host_batch.transforms)
+        ]
+        arrays = [np.array(sources, np.int64), np.array(steps, np.float32), *host_batch.rest]
+        whole, sent = self._send([*host_batch.pictures, *map(torch.from_numpy, arrays)])
         where, apart, *rest = sent[len(canvas) :]
         fill(canvas, whole, where, apart, self.mean, self.std, self.is_bgr, self.rule == "eight_bit")
         return rest
@@ -84,7 +92,7 @@ class Feeder:
         return sent
 
     def shown(self, pixels: Tensor) -> Array:
-        """Network input [3, H, W] as an RGB picture again."""
+        """Network input [3, H, W] as an RGB image again."""
         picture = (pixels.permute(1, 2, 0) * self.std + self.mean).round().clamp(0, 255).byte()
         return (picture.flip(2) if self.is_bgr else picture).cpu().numpy()
 

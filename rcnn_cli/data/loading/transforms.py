@@ -1,4 +1,4 @@
-"""Resizing a picture to a shorter side, with a cap on the longer one. Each of the conventions does it its own way.
+"""Resizing an image to a shorter side, with a cap on the longer one. Each of the conventions does it its own way.
 
 one_scale   Detectron: one factor for both axes, the size rounded, bilinear with no antialiasing
 floored     torchvision: the size floored, so a factor for each axis, bilinear with no antialiasing
@@ -15,25 +15,27 @@ from rcnn_cli.config.conventions import Resize
 from rcnn_cli.data.dataset import Array
 
 
-class Fit(NamedTuple):
+class Transform(NamedTuple):
     """Each is [..., 2]."""
 
-    own_size: Array
+    original_size: Array
     size: Array
     scale: Array
 
 
-def fit(own_size: Array, short_side: int | Array, max_side: int, rule: Resize) -> Fit:
-    shorter = own_size.min(-1, keepdims=True)
-    longer = own_size.max(-1, keepdims=True)
+def resize_transform(original_size: Array, short_side: int | Array, max_side: int, rule: Resize) -> Transform:
+    shorter = original_size.min(-1, keepdims=True)
+    longer = original_size.max(-1, keepdims=True)
     wanted = np.asarray(short_side)[..., None] / shorter
     capped = max_side / longer
     if rule == "one_scale":
         scale = np.where((wanted * longer).round() > max_side, capped, wanted)
-        return Fit(own_size, (own_size * scale).round().clip(min=1).astype(np.int64), scale.repeat(2, -1))
-    exact = own_size * np.minimum(wanted, capped)
+        return Transform(
+            original_size, (original_size * scale).round().clip(min=1).astype(np.int64), scale.repeat(2, -1)
+        )
+    exact = original_size * np.minimum(wanted, capped)
     size = (exact if rule == "floored" else exact + 0.5).clip(min=1).astype(np.int64)
-    return Fit(own_size, size, size / own_size)
+    return Transform(original_size, size, size / original_size)
 
 
 def padded(size: Array, multiple: int) -> Array:
@@ -41,10 +43,10 @@ def padded(size: Array, multiple: int) -> Array:
     return rounded_up
 
 
-def interpolate(pixels: Tensor, to: Fit, rule: Resize) -> Tensor:
+def interpolate(pixels: Tensor, transform: Transform, rule: Resize) -> Tensor:
     """Bilinear resizing of `pixels` [H, W, 3] to float32 [height, width, 3]."""
-    width, height = to.size.tolist()
-    scale_x, scale_y = to.scale.tolist()
+    width, height = transform.size.tolist()
+    scale_x, scale_y = transform.scale.tolist()
     # PyTorch ignores the factor along an axis whose length does not change, so such an axis gets a pixel to spare.
     # The input gets it and not the output, because a GPU's kernel would then read past the end.
     if height == pixels.shape[0]:

@@ -11,7 +11,7 @@ from rcnn_cli.messages import InputError
 
 
 def _entries() -> dict[str, tuple[str, str, str]]:
-    """Each name's annotation file and image folder under the data root, and the prefix of its pictures."""
+    """Each name's annotation file and image folder under the data root, and the prefix of its images."""
     entries = {}
     for name, kind in (("coco", "instances"), ("keypoints_coco", "person_keypoints")):
         for split in ("train", "val", "minival", "valminusminival"):

@@ -21,8 +21,8 @@ _WHAT_IS_READ = (
 
 class Source(NamedTuple):
     annotations: Path
-    image_folder: Path | None = None  # where the user or the catalogue says the pictures are
-    prefix: str = ""  # of every picture's name
+    image_folder: Path | None = None  # where the user or the catalogue says the images are
+    prefix: str = ""  # of every image's name
 
 
 def training_file(folder: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Finding the pictures that an annotation file names."""
+"""Finding the images that an annotation file names."""
 
 import os
 import re
@@ -11,13 +11,13 @@ from rcnn_cli.data.file_names import path_parts, split_mentioned, split_named, w
 from rcnn_cli.data.sources.folder_layouts import Source, subfolders
 from rcnn_cli.messages import InputError, first_few
 
-_ONLY_FOR_PICTURES = ("images", "image", "imgs", "img", "jpegimages")
-_FOR_PICTURES = (*_ONLY_FOR_PICTURES, "data", "coco")  # the likeliest first
+_ONLY_FOR_IMAGES = ("images", "image", "imgs", "img", "jpegimages")
+_FOR_IMAGES = (*_ONLY_FOR_IMAGES, "data", "coco")  # the likeliest first
 _FOR_OTHER_FILES = re.compile(r"annotation|\b(anns?|instances)\b|labels|gt\b|eval|dev\b")  # label maps, or results
 _SAMPLE = 50
 
 
-def find_pictures(source: Source, names: Sequence[str]) -> tuple[Path, list[bytes]]:
+def find_images(source: Source, names: Sequence[str]) -> tuple[Path, list[bytes]]:
     """The image folder, and the path of each of `names`: there, else beside the json, else empty."""
     beside = source.annotations.absolute().parent
     names = [source.prefix + name for name in names]
@@ -48,42 +48,42 @@ def find_pictures(source: Source, names: Sequence[str]) -> tuple[Path, list[byte
 
 
 def _candidates(source: Source, beside: Path) -> tuple[list[Path], list[Path]]:
-    """The folders that are meant for this file's pictures, the likeliest first, and those that only mention its split.
+    """The folders that are meant for this file's images, the likeliest first, and those that only mention its split.
 
     The second kind, such as `val_preview`, often hold something else, so they count only where there is no `images`.
     """
     if source.image_folder:
         roots = [source.image_folder.absolute()]
-        general = roots + _picture_folders(roots[0])
+        general = roots + _image_folders(roots[0])
     else:
         roots = [beside, beside.parent] if "annotations" in words(beside.name) else [beside]
-        general = [folder for root in roots for folder in (*_picture_folders(root), root)]
+        general = [folder for root in roots for folder in (*_image_folders(root), root)]
     stem = source.annotations.stem
     split = split_mentioned(stem)
     subset = stem.partition("_")[2] if stem.startswith("instances_") else stem  # CVAT's images/SUBSET/
     inside = [folder for parent in general for folder in subfolders(parent)]
-    # Splits often number their pictures alike, so a folder named after this one comes first, and wins a tie.
+    # Splits often number their images alike, so a folder named after this one comes first, and wins a tie.
     own = [folder for folder in inside if folder.name == subset and folder not in roots]
     own += [folder for folder in inside if split and split_named(folder.name) == split]
     mentioning = [folder for folder in inside if split and split_mentioned(folder.name) == split]
-    if any(folder.name.lower() in _ONLY_FOR_PICTURES for folder in general if folder not in roots):
+    if any(folder.name.lower() in _ONLY_FOR_IMAGES for folder in general if folder not in roots):
         mentioning = [folder for folder in mentioning if folder.parent not in roots]
 
     def with_inner(folders: list[Path]) -> list[Path]:
-        return [each for folder in dict.fromkeys(folders) for each in (*_picture_folders(folder), folder)]
+        return [each for folder in dict.fromkeys(folders) for each in (*_image_folders(folder), folder)]
 
     def is_doubtful(folder: Path) -> bool:
-        """`val_labels` and `annotations/val` may have the pictures, but more often have other files of their names."""
-        is_below_json = folder.parent == beside and beside.parent in roots and folder not in _picture_folders(beside)
+        """`val_labels` and `annotations/val` may have the images, but more often have other files of their names."""
+        is_below_json = folder.parent == beside and beside.parent in roots and folder not in _image_folders(beside)
         return is_below_json or (folder.name != subset and bool(_FOR_OTHER_FILES.search(" ".join(words(folder.name)))))
 
     likely = with_inner(own) + general
     return (likely if source.image_folder else sorted(likely, key=is_doubtful)), with_inner(mentioning)
 
 
-def _picture_folders(parent: Path) -> list[Path]:
-    found = [folder for folder in subfolders(parent) if folder.name.lower() in _FOR_PICTURES]
-    return sorted(found, key=lambda folder: _FOR_PICTURES.index(folder.name.lower()))
+def _image_folders(parent: Path) -> list[Path]:
+    found = [folder for folder in subfolders(parent) if folder.name.lower() in _FOR_IMAGES]
+    return sorted(found, key=lambda folder: _FOR_IMAGES.index(folder.name.lower()))
 
 
 def _under(folder: bytes, name: str) -> bytes:
@@ -102,7 +102,7 @@ def _without_folders(folder: bytes, name: str) -> bytes:
     parts = path_parts(name)
     for start in range(1, len(parts)):
         if path := _under(folder, "/".join(parts[start:])):
-            # Where its own folder is here, the picture is missing from it, and a namesake elsewhere is another one.
+            # Where its own folder is here, the image is missing from it, and a namesake elsewhere is another one.
             is_here = parts[start - 1] != ".." and Path(os.fsdecode(folder), parts[start - 1]).is_dir()
             return b"" if is_here else path
     return b""

@@ -82,7 +82,7 @@ def require_data(config: Config) -> None:
         raise InputError(NO_DATA)
     for name in config.TRAIN.DATASETS:
         source_of(name, config, "TRAIN")
-    for name in anchored(config)["TEST.DATASETS"]:
+    for name in absolute_data_paths(config)["TEST.DATASETS"]:
         source_of(name, config, "TEST")
 
 
@@ -107,7 +107,7 @@ def source_of(name: str, config: Config, role: Role) -> Source:
     return Source(path, images)
 
 
-def anchored(config: Config) -> Settings:
+def absolute_data_paths(config: Config) -> Settings:
     """The config's data as paths that hold from any working directory, with a training folder's own validation file."""
 
     def whole_path(name: str, role: Role) -> str:

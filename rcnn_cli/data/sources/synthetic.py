@@ -27,11 +27,11 @@ def shapes_file(name: str) -> Path:
 
 def write_shapes(path: Path, count: int) -> None:
     """Write `count` scenes, which depend only on the file's name, into an `images` folder beside it."""
-    chance = random.Random(path.stem)
+    rng = random.Random(path.stem)
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for number in range(1, count + 1):
-        picture, objects = _scene(chance)
+        picture, objects = _scene(rng)
         name = f"{path.stem}_{number:03}.jpg"
         encoded = io.BytesIO()
         picture.save(encoded, "JPEG", quality=90)
@@ -43,23 +43,23 @@ def write_shapes(path: Path, count: int) -> None:
     write_json(path, {"images": images, "annotations": annotations, "categories": categories})
 
 
-def _scene(chance: random.Random) -> tuple[Image.Image, list[dict[str, Any]]]:
-    noise = np.random.default_rng(chance.getrandbits(32)).integers(10, 90, (4, 5, 3), np.uint8)
+def _scene(rng: random.Random) -> tuple[Image.Image, list[dict[str, Any]]]:
+    noise = np.random.default_rng(rng.getrandbits(32)).integers(10, 90, (4, 5, 3), np.uint8)
     picture = Image.fromarray(noise).resize((_WIDTH, _HEIGHT), Image.Resampling.BICUBIC)
-    placed: list[tuple[float, float, float]] = []
+    flip_boxes: list[tuple[float, float, float]] = []
     objects = []
     for _ in range(6):
-        radius = chance.uniform(12, 30)
-        x = chance.uniform(radius, _WIDTH - radius)
-        y = chance.uniform(radius, _HEIGHT - radius)
-        if any(math.hypot(x - other_x, y - other_y) < radius + reach for other_x, other_y, reach in placed):
+        radius = rng.uniform(12, 30)
+        x = rng.uniform(radius, _WIDTH - radius)
+        y = rng.uniform(radius, _HEIGHT - radius)
+        if any(math.hypot(x - other_x, y - other_y) < radius + reach for other_x, other_y, reach in flip_boxes):
             continue
-        placed.append((x, y, radius))
-        label = chance.randrange(len(_CORNERS))
+        flip_boxes.append((x, y, radius))
+        label = rng.randrange(len(_CORNERS))
         corners = list(_CORNERS.values())[label]
-        angles = 2 * np.pi * (np.arange(corners) + 0.5) / corners + chance.uniform(-0.2, 0.2)
+        angles = 2 * np.pi * (np.arange(corners) + 0.5) / corners + rng.uniform(-0.2, 0.2)
         outline = np.stack([x + radius * np.sin(angles), y + radius * np.cos(angles)], 1).round(1)
-        colour = tuple(chance.randrange(110, 256) for _ in range(3))
+        colour = tuple(rng.randrange(110, 256) for _ in range(3))
         ImageDraw.Draw(picture).polygon(outline.ravel().tolist(), colour)
         box = [*outline.min(0).tolist(), *np.ptp(outline, axis=0).round(1).tolist()]
         area = round(corners * radius**2 * math.sin(2 * math.pi / corners) / 2, 1)

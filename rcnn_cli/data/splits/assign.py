@@ -19,7 +19,7 @@ from rcnn_cli.data.file_names import split_mentioned
 from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.read import Reader, labelled_as, read_checked, read_training_files
 from rcnn_cli.data.sources.folder_layouts import split_of, validation_file
-from rcnn_cli.data.sources.locate import anchored, scoring_settings
+from rcnn_cli.data.sources.locate import absolute_data_paths, scoring_settings
 from rcnn_cli.data.splits.holdout import hold_out, hold_out_by_name
 from rcnn_cli.data.splits.split_file import Split
 from rcnn_cli.files.paths import expand_home
@@ -50,7 +50,7 @@ class ScoredSet(NamedTuple):
 
 def read_data(config: Config, findings: Findings, own: Split | None = None, earlier: Split | None = None) -> Data:
     """What training uses. `own` is the split of a run that is resumed, and `earlier` that of the starting weights."""
-    config = updated(config, anchored(config))
+    config = updated(config, absolute_data_paths(config))
     train = read_training_files(config, findings)
     if config.TEST.DATASETS:
         tests = [read_checked(config, "TEST", index, findings) for index in range(len(config.TEST.DATASETS))]
@@ -68,7 +68,7 @@ def read_data(config: Config, findings: Findings, own: Split | None = None, earl
 
 def read_unsplit_run(config: Config, findings: Findings) -> Data:
     """The data of a run that stored no split, exactly as that run read and divided it."""
-    config = updated(config, anchored(config))
+    config = updated(config, absolute_data_paths(config))
     train = read_training_files(config, findings, literal=True)
     if config.TEST.DATASETS:
         return _cleaned(train, read_checked(config, "TEST", 0, findings, literal=True), config, findings)
@@ -136,16 +136,16 @@ def training_set(config: Config, findings: Findings, own: Split | None) -> Datas
 
 
 def scored_sets(
-    config: Config, data: Sequence[Path], typed: Settings, own: Split | None, findings: Findings, read: Reader
+    config: Config, data: Sequence[Path], cli_overrides: Settings, own: Split | None, findings: Findings, read: Reader
 ) -> list[ScoredSet]:
     """What `eval` scores: its `--data`, or else the config's validation data. `own` is the split of the model's run."""
     settings = scoring_settings(data, config)
     is_own_data = not data or set(settings["TRAIN.DATASETS"]) == set(config.TRAIN.DATASETS)
-    config = updated(config, settings | typed)
+    config = updated(config, settings | cli_overrides)
     if not config.TEST.DATASETS:
         if not config.TRAIN.DATASETS:
             raise InputError("There is no data. Give a folder or a COCO json with --data, or set TEST.DATASETS.")
-        config = updated(config, anchored(config))
+        config = updated(config, absolute_data_paths(config))
     if config.TEST.DATASETS:
         for name in settings.get("TRAIN.DATASETS", ()):
             findings.add("note", name, "not scored: beside data with a validation file, all of it is for training.")
@@ -156,11 +156,11 @@ def scored_sets(
         whole, are_folders = union([each.whole for each in sets]), data and all(expand_home(p).is_dir() for p in data)
         if own and are_folders and own.describes(whole.images):
             sets = [_held_out_set(whole, own, True, findings)]
-        elif own and not data and "TEST.DATASETS" not in typed:
+        elif own and not data and "TEST.DATASETS" not in cli_overrides:
             _warn_if_changed(whole, own, findings)
     else:
         whole = union([read(config, "TRAIN", index, findings) for index in range(len(config.TRAIN.DATASETS))])
-        sets = [_held_out_set(whole, own, is_own_data and "TRAIN.DATASETS" not in typed, findings)]
+        sets = [_held_out_set(whole, own, is_own_data and "TRAIN.DATASETS" not in cli_overrides, findings)]
     if own:
         _warn_if_trained_on(union([each.dataset for each in sets]), own, "the model was", findings)
     return sets

@@ -11,7 +11,7 @@ from rcnn_cli.messages import counted
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Equal for equal pictures and annotations, wherever they lie."""
+    """Equal for equal images and annotations, wherever they lie."""
     images, objects = dataset.images, dataset.objects
     categories = sorted((name, str(key(id)).removesuffix(".0")) for id, name in dataset.categories)
     more = (images.contents, objects.areas, images.is_federated, *images.absent.flat(), *images.incomplete.flat())

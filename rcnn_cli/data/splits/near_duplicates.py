@@ -52,14 +52,14 @@ def merged(groups: Array, others: Array) -> Array:
 
 
 def identical(images: Images) -> Array:
-    """The grouping by equal pixels. A picture that was not read is like no other."""
+    """The grouping by equal pixels. An image that was not read is like no other."""
     return np.where(images.contents == 0, np.arange(len(images)), grouped(images.contents.tolist()))
 
 
 class Looks(NamedTuple):
-    """What is compared of each picture. Neither part depends on its brightness."""
+    """What is compared of each image. Neither part depends on its brightness."""
 
-    patterns: Array  # [I, D]: the thumbnail less its mean colour, as a unit vector; zero for a blank picture
+    patterns: Array  # [I, D]: the thumbnail less its mean colour, as a unit vector; zero for a blank image
     tints: Array  # [I, 3]: the mean colour less its grey
 
     @classmethod
@@ -73,15 +73,15 @@ class Looks(NamedTuple):
         return Looks(self.patterns[rows], self.tints[rows])
 
     def likeness(self, step: int = 1) -> Array:
-        """The correlation of each picture with the one `step` rows on; 0 if their tints differ."""
+        """The correlation of each image with the one `step` rows on; 0 if their tints differ."""
         same_tint = np.abs(self.tints[step:] - self.tints[:-step]).max(1) <= _TINT_TOLERANCE
         return np.asarray(np.einsum("id,id->i", self.patterns[step:], self.patterns[:-step]) * same_tint)
 
 
 def near_duplicates(images: Images) -> Array:
-    """The grouping of pictures that look the same, mirrored or not, in O(I log I) time.
+    """The grouping of images that look the same, mirrored or not, in O(I log I) time.
 
-    This is locality-sensitive hashing (Charikar 2002). Pictures are sorted by the sides of random planes that they lie
+    This is locality-sensitive hashing (Charikar 2002). Images are sorted by the sides of random planes that they lie
     on, which brings similar ones together, and each is compared with only the next few. Other planes then give a missed
     pair another chance.
     """
@@ -116,7 +116,7 @@ class Kinship(NamedTuple):
 
 
 def kinships(images: Images) -> list[Kinship]:
-    """Ever narrower ideas of who is related: frames of a clip, then pictures that look alike, then only copies."""
+    """Ever narrower ideas of who is related: frames of a clip, then images that look alike, then only copies."""
     sources = source_names(images)
     copies = merged(identical(images), grouped(sources))
     looks = Looks.of(images.thumbnails)
@@ -137,7 +137,7 @@ def kinships(images: Images) -> list[Kinship]:
 
 
 def _clips(steps: dict[str, Array]) -> list[str]:
-    """Which sequences are clips, given how alike each one's successive pictures are. If most look so, all are."""
+    """Which sequences are clips, given how alike each one's successive images are. If most look so, all are."""
     verdicts = {
         prefix: bool(np.median(likeness) >= _TYPICAL_OF_A_CLIP) for prefix, likeness in steps.items() if len(likeness)
     }

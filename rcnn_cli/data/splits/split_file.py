@@ -55,11 +55,11 @@ class Split(msgspec.Struct, frozen=True):
         return validated & ~(trained & validated).any()
 
     def recognised(self, images: Images) -> tuple[Array, Array]:
-        """`same_pixels`, or by name if the pictures have not been read."""
+        """`same_pixels`, or by name if the images have not been read."""
         return self.same_pixels(images) if images.contents.any() else self.sides(images)
 
     def describes(self, images: Images) -> bool:
-        """Whether `images` are the data that was split, and not other pictures with the same names."""
+        """Whether `images` are the data that was split, and not other images with the same names."""
         trained, validated = self.recognised(images)
         return self.held_out and bool(trained.any()) and 2 * int(validated.sum()) >= len(self.val)
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from rcnn_cli.config.architectures import body_of
 from rcnn_cli.config.schema import Config
-from rcnn_cli.model.layers import Conv, Norm, Part
+from rcnn_cli.model.layers import Conv, KernelModule, Norm
 from rcnn_cli.ops.conv import FoldedBlock
 
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
@@ -32,7 +32,7 @@ class Block(nn.Module):
         return FoldedBlock(convs, None if self.shortcut is None else self.shortcut.folded(dtype))
 
 
-class Stage(Part, nn.Sequential):
+class Stage(KernelModule, nn.Sequential):
     """Blocks, one after another. A GPU has one kernel for them all, if their norms are frozen."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _norm(config: Config, function_name: str) -> Norm:
     return config.GROUP_NORM if "_gn_" in function_name else "frozen"
 
 
-class ResNet(Part):
+class ResNet(KernelModule):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.stem = Conv(3, stage_channels(config, 1), 7, _norm(config, config.RESNETS.STEM_FUNC), relu=True, stride=2)

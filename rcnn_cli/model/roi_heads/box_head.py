@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from rcnn_cli.config.architectures import BOX_HEADS
 from rcnn_cli.config.schema import Config
 from rcnn_cli.model.backbone.resnet import stage, stage_channels
-from rcnn_cli.model.layers import Init, Linear, Part, conv_stack, msra, normal, xavier
+from rcnn_cli.model.layers import Init, KernelModule, Linear, conv_stack, msra, normal, xavier
 from rcnn_cli.model.losses import box_loss, class_loss, giou_loss, group_mean
 from rcnn_cli.model.roi_heads.pooler import Pooler
 from rcnn_cli.model.roi_heads.postprocess import select_detections
@@ -56,7 +56,7 @@ def _unless_torch(init: Init, config: Config) -> Init | None:
     return None if config.conventions.torch_head_init else init
 
 
-class BoxHead(Part):
+class BoxHead(KernelModule):
     delta_weights: Tensor
     score_threshold: Tensor  # a buffer, so that it has a name in an exported graph
 
@@ -82,7 +82,7 @@ class BoxHead(Part):
         logits, deltas = self(pyramid, targets.rois, targets.valid)
         classes = targets.labels.maximum(targets.box_labels)  # an RoI may learn its class, its box or both
         deltas = box_ops.take(deltas, classes.clamp(max=deltas.shape[2] - 1)[..., None])[:, :, 0]
-        class_errors = class_loss(logits, targets.labels, self._certainty(deltas, targets), targets.valid)
+        class_errors = class_loss(logits, targets.labels, self._soft_label(deltas, targets), targets.valid)
         sampled = targets.valid.sum(1)
         group = self.config.TRAIN.IMS_PER_BATCH
         return {
@@ -94,14 +94,14 @@ class BoxHead(Part):
         """The paper's smooth L1, unless `TRAIN.GIOU_WEIGHT` replaces it."""
         learns_box = targets.box_labels > 0
         if weight := self.config.TRAIN.GIOU_WEIGHT:
-            return weight * giou_loss(self._decode(targets.own_rois, deltas), targets.gt_boxes, learns_box)
+            return weight * giou_loss(self._decode(targets.original_rois, deltas), targets.gt_boxes, learns_box)
         return box_loss(deltas, targets.deltas * self.delta_weights, learns_box, self.config.conventions.box_beta)
 
-    def _certainty(self, deltas: Tensor, targets: RoiTargets) -> Tensor | float:
+    def _soft_label(self, deltas: Tensor, targets: RoiTargets) -> Tensor | float:
         """The score to teach: the paper's 1, or less the worse the box fits, so that NMS keeps the best box."""
         if not self.config.TRAIN.SCORE_BY_IOU:
             return 1.0
-        iou = box_ops.iou(self._decode(targets.own_rois, deltas.detach()), targets.gt_boxes)
+        iou = box_ops.iou(self._decode(targets.original_rois, deltas.detach()), targets.gt_boxes)
         return ((iou - _WORTHLESS_IOU) / (_PERFECT_IOU - _WORTHLESS_IOU)).clamp(0, 1)
 
     def _decode(self, rois: Tensor, deltas: Tensor) -> Tensor:
@@ -110,15 +110,15 @@ class BoxHead(Part):
     def detect(self, pyramid: Pyramid, proposals: Proposals, batch: Batch) -> Detections:
         logits, deltas = self(pyramid, proposals.boxes, proposals.valid)
         scores = logits.softmax(2) * proposals.valid[..., None]
-        boxes = self.moved(proposals.boxes, deltas, batch).expand(-1, -1, scores.shape[2] - 1, -1)
+        boxes = self.decode_boxes(proposals.boxes, deltas, batch).expand(-1, -1, scores.shape[2] - 1, -1)
         boxes = boxes.transpose(1, 2)  # [B, K - 1, R, 4]
         scores = scores[..., 1:].transpose(1, 2)
         return select_detections(boxes, scores, self.score_threshold, self.config, self.kernels.nms)
 
-    def moved(self, rois: Tensor, deltas: Tensor, batch: Batch) -> Tensor:
-        """Each RoI's box for each class but the background, in the picture's own pixels."""
+    def decode_boxes(self, rois: Tensor, deltas: Tensor, batch: Batch) -> Tensor:
+        """Each RoI's box for each class but the background, in the image's own pixels."""
         offset = self.config.conventions.offset
         boxes = box_ops.rescale(rois, 1 / batch.scales[:, None], offset)[:, :, None]
         if self.config.TEST.BBOX_REG:
             boxes = self._decode(boxes, deltas[:, :, 1:])
-        return box_ops.clip(boxes, batch.own_sizes[:, None, None], offset)
+        return box_ops.clip(boxes, batch.original_sizes[:, None, None], offset)

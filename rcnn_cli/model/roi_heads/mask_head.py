@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rcnn_cli.config.architectures import MASK_HEADS
 from rcnn_cli.config.schema import Config
-from rcnn_cli.model.layers import Conv, Part, conv_stack, msra, normal
+from rcnn_cli.model.layers import Conv, KernelModule, conv_stack, msra, normal
 from rcnn_cli.model.losses import group_mean
 from rcnn_cli.model.roi_heads.box_head import BoxHead, Res5Trunk
 from rcnn_cli.model.roi_heads.pooler import Pooler
@@ -33,18 +33,18 @@ class MaskTargets(NamedTuple):
 def mask_targets(sampled: RoiTargets, batch: Batch, config: Config, match: Match) -> MaskTargets:
     """Mask R-CNN section 3.1: the part of its object's mask that lies in each foreground RoI."""
     first = RoiTargets(*(field[:, : max(1, most_foreground(config))] for field in sampled))
-    windows = box_ops.native_corners(first.own_rois, config.conventions.offset)
+    windows = box_ops.native_corners(first.original_rois, config.conventions.offset)
     objects = first.objects
     has_mask = box_ops.area(batch.gt_extents) > 0
     valid = (first.labels > 0) & has_mask.gather(1, objects)
     if config.conventions.masks_by_outline:
         outlines = box_ops.native_corners(batch.gt_extents, -config.conventions.offset)
-        objects = match(first.own_rois, valid, outlines, has_mask).gt_index
+        objects = match(first.original_rois, valid, outlines, has_mask).gt_index
     masks = crop_masks(batch.gt_masks, batch.gt_extents, objects, windows, config.MRCNN.RESOLUTION)
     return MaskTargets(first.rois, first.labels, valid, masks)
 
 
-class MaskHead(Part):
+class MaskHead(KernelModule):
     convs: Callable[[Tensor], Tensor]
 
     def __init__(self, config: Config, channels: int, box_head: BoxHead) -> None:

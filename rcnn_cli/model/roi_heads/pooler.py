@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from rcnn_cli.config.architectures import body_of
-from rcnn_cli.config.model_schema import FastRcnn, MaskHead
+from rcnn_cli.config.model_schema import BoxHeadConfig, MaskHeadConfig
 from rcnn_cli.config.schema import Config
-from rcnn_cli.model.layers import Part
+from rcnn_cli.model.layers import KernelModule
 from rcnn_cli.ops.pyramid import Pyramid
 from rcnn_cli.ops.roi_align import roi_levels, roi_windows
 
 
-class Pooler(Part):
-    def __init__(self, config: Config, head: FastRcnn | MaskHead) -> None:
+class Pooler(KernelModule):
+    def __init__(self, config: Config, head: BoxHeadConfig | MaskHeadConfig) -> None:
         super().__init__()
         self.config = config
         self.bins = head.ROI_XFORM_RESOLUTION

@@ -21,11 +21,11 @@ class RoiTargets(NamedTuple):
     """The sampled RoIs, foreground first. Each is [B, R, ...]."""
 
     rois: Tensor  # in network-input pixels
-    own_rois: Tensor  # in the picture's own
+    original_rois: Tensor  # in the image's own
     valid: Tensor
     labels: Tensor  # 0 for background
     objects: Tensor  # the slot of the one that it overlaps most
-    gt_boxes: Tensor  # its box, in the picture's own pixels
+    gt_boxes: Tensor  # its box, in the image's own pixels
     box_labels: Tensor  # the class whose box it learns; 0 for none
     deltas: Tensor  # not yet multiplied by MODEL.BBOX_REG_WEIGHTS
 
@@ -51,7 +51,7 @@ def roi_targets(
     gt_boxes = box_ops.take(batch.gt_boxes, objects)
     return RoiTargets(
         rois=box_ops.rescale(rois, batch.scales[:, None], config.conventions.offset),
-        own_rois=rois,
+        original_rois=rois,
         valid=drawn.valid,
         labels=classes * drawn.is_foreground,
         objects=objects,
@@ -62,7 +62,7 @@ def roi_targets(
 
 
 def _candidates(proposals: Proposals, batch: Batch, config: Config) -> tuple[Tensor, Tensor, Tensor]:
-    """Boxes [B, N, 4] in the picture's own pixels, which of them are real, and an id [N] for each.
+    """Boxes [B, N, 4] in the image's own pixels, which of them are real, and an id [N] for each.
 
     The objects' own boxes join the proposals, so that the head has foreground to learn from at the first step.
     """
@@ -86,7 +86,7 @@ def _jittered_boxes(batch: Batch, count: int, offset: int) -> Tensor:
     moves = (2 * draws[..., 1:] - 1) * _JITTER
     deltas = torch.cat([moves[..., :2], 2 * moves[..., 2:]], 2)  # a growth is shared between two edges
     boxes = box_ops.decode(box_ops.take(batch.gt_boxes, picks), deltas, max_log_growth=1)
-    return box_ops.clip(boxes, batch.own_sizes[:, None], offset)
+    return box_ops.clip(boxes, batch.original_sizes[:, None], offset)
 
 
 def most_foreground(config: Config) -> int:

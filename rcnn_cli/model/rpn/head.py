@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rcnn_cli.config.schema import Config, Test, Train
-from rcnn_cli.model.anchors import AnchorGrid, Place
-from rcnn_cli.model.layers import Conv, Part, by_anchor, normal
+from rcnn_cli.config.schema import Config, TestConfig, TrainConfig
+from rcnn_cli.model.anchors import AnchorGrid, AnchorPosition
+from rcnn_cli.model.layers import Conv, KernelModule, by_anchor, normal
 from rcnn_cli.model.losses import box_loss, group_mean
 from rcnn_cli.model.rpn.proposals import select_proposals
 from rcnn_cli.model.rpn.targets import rpn_targets
@@ -15,7 +15,7 @@ from rcnn_cli.ops.pyramid import Pyramid
 from rcnn_cli.structures import Batch, Proposals
 
 
-class Rpn(Part):
+class Rpn(KernelModule):
     """One small head, shared by all levels. A *prediction* is five numbers: the objectness logit, then four deltas."""
 
     def __init__(self, config: Config, channels: int) -> None:
@@ -23,8 +23,8 @@ class Rpn(Part):
         self.config = config
         self.grid = AnchorGrid(config)
         self.conv = Conv(channels, channels, 3, relu=True, init=normal(0.01))
-        self.objectness = Conv(channels, self.grid.slots, 1, init=normal(0.01))
-        self.deltas = Conv(channels, 4 * self.grid.slots, 1, init=normal(0.01))
+        self.objectness = Conv(channels, self.grid.anchors_per_cell, 1, init=normal(0.01))
+        self.deltas = Conv(channels, 4 * self.grid.anchors_per_cell, 1, init=normal(0.01))
 
     def forward(self, pyramid: Pyramid) -> Tensor:
         """The prediction for every anchor, [B, A, 5]."""
@@ -35,7 +35,7 @@ class Rpn(Part):
         outputs = by_anchor([F.conv2d(self.conv(level), weight)[:, :used] for level in maps], used)
         return torch.flatten((outputs + bias.float()).unflatten(2, (-1, 5)), 1, 2)
 
-    def at(self, pyramid: Pyramid, place: Place) -> Tensor:
+    def forward_at_anchors(self, pyramid: Pyramid, place: AnchorPosition) -> Tensor:
         """The same for a few anchors [B, N], from the 3x3 patches under them.
 
         Only sampled anchors have a gradient, so this spares a backward pass over whole maps that are nearly all zeros.
@@ -44,10 +44,10 @@ class Rpn(Part):
         assert self.conv.bias is not None
         kernel = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
         hidden = self.kernels.linear(patches, kernel.to(patches.dtype), self.conv.bias.to(patches.dtype)).relu()
-        every_slot = F.linear(hidden.float(), *self._predictor(torch.float32)).unflatten(2, (-1, 5))
-        return box_ops.take(every_slot, place.slot[..., None])[:, :, 0]
+        every_anchor = F.linear(hidden.float(), *self._predictor(torch.float32)).unflatten(2, (-1, 5))
+        return box_ops.take(every_anchor, place.in_cell[..., None])[:, :, 0]
 
-    def _patches(self, pyramid: Pyramid, place: Place) -> Tensor:
+    def _patches(self, pyramid: Pyramid, place: AnchorPosition) -> Tensor:
         """What a padded 3x3 convolution sees at each place, [B, N, 3, 3, C]. It is RoIAlign with one cell in a bin."""
         centres = torch.stack([place.x, place.y], 2)
         patches = self.kernels.roi_align(pyramid, torch.cat([centres - 1.5, centres + 1.5], 2), place.level, 3, 1)
@@ -60,8 +60,8 @@ class Rpn(Part):
         """Both 1x1 convolutions as one matrix and bias, so that the hidden map is read once."""
 
         def joined(name: str) -> Tensor:
-            objectness = getattr(self.objectness, name).view(self.grid.slots, 1, -1)
-            deltas = getattr(self.deltas, name).view(self.grid.slots, 4, -1)
+            objectness = getattr(self.objectness, name).view(self.grid.anchors_per_cell, 1, -1)
+            deltas = getattr(self.deltas, name).view(self.grid.anchors_per_cell, 4, -1)
             return torch.cat([objectness, deltas], 1).flatten(0, 1).to(dtype)
 
         return joined("weight"), joined("bias")[:, 0]
@@ -71,8 +71,8 @@ class Rpn(Part):
         config, conventions = self.config, self.config.conventions
         anchors = self.grid(*batch.pixels.shape[2:])
         targets = rpn_targets(anchors, batch, config, self.kernels.match, self.kernels.random_keys)
-        if targets.indices.shape[1] <= max(1024, len(anchors.ids) // anchors.slots):
-            predicted = self.at(pyramid, anchors.locate(targets.indices))
+        if targets.indices.shape[1] <= max(1024, len(anchors.ids) // anchors.anchors_per_cell):
+            predicted = self.forward_at_anchors(pyramid, anchors.locate(targets.indices))
         else:  # the patches would outweigh the maps
             predicted = box_ops.take(self(pyramid), targets.indices)
         errors = F.binary_cross_entropy_with_logits(predicted[..., 0], targets.positive.float(), reduction="none")
@@ -90,6 +90,6 @@ class Rpn(Part):
         }
 
     @torch.no_grad()
-    def propose(self, pyramid: Pyramid, batch: Batch, limits: Train | Test) -> Proposals:
+    def propose(self, pyramid: Pyramid, batch: Batch, limits: TrainConfig | TestConfig) -> Proposals:
         anchors = self.grid(*batch.pixels.shape[2:])
         return select_proposals(self(pyramid), anchors, batch, limits, self.config, self.kernels.nms)

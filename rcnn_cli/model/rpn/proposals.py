@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rcnn_cli.config.schema import Config, Test, Train
+from rcnn_cli.config.schema import Config, TestConfig, TrainConfig
 from rcnn_cli.model.anchors import Anchors
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.kernels import Nms
@@ -13,22 +13,22 @@ from rcnn_cli.structures import Batch, Proposals
 
 
 def select_proposals(
-    predicted: Tensor, anchors: Anchors, batch: Batch, limits: Train | Test, config: Config, nms: Nms
+    predicted: Tensor, anchors: Anchors, batch: Batch, limits: TrainConfig | TestConfig, config: Config, nms: Nms
 ) -> Proposals:
     """Move each level's best anchors, thin them by NMS, and keep the best of all levels (Faster R-CNN section 3.3)."""
     conventions, offset = config.conventions, config.conventions.offset
     indices, real = best_of_each_level(predicted[..., 0], anchors.counts, limits.RPN_PRE_NMS_TOP_N)  # [B, levels, N]
     chosen = box_ops.take(predicted, indices.flatten(1)).unflatten(1, indices.shape[1:])
     boxes = box_ops.decode(anchors.boxes[indices], chosen[..., 1:], config.BBOX_XFORM_CLIP)
-    bounds = _canvas_sizes(batch) if isinstance(limits, Test) and conventions.test_in_padding else batch.sizes
+    bounds = _canvas_sizes(batch) if isinstance(limits, TestConfig) and conventions.test_in_padding else batch.sizes
     boxes = box_ops.clip(boxes, bounds[:, None, None], offset)
 
-    own_sides = (box_ops.sides(boxes) - offset) / batch.scales[:, None, None] + offset
-    large_enough = (own_sides >= max(limits.RPN_MIN_SIZE, conventions.smallest_proposal)).all(3)
+    original_sides = (box_ops.sides(boxes) - offset) / batch.scales[:, None, None] + offset
+    large_enough = (original_sides >= max(limits.RPN_MIN_SIZE, conventions.smallest_proposal)).all(3)
     kept = nms(boxes, real & large_enough, suppression_limit(limits.RPN_NMS_THRESH, conventions))
 
     count = limits.RPN_POST_NMS_TOP_N
-    if isinstance(limits, Train) and conventions.shared_proposals and config.FPN.FPN_ON:
+    if isinstance(limits, TrainConfig) and conventions.shared_proposals and config.FPN.FPN_ON:
         # Detectron lets a GPU's images compete for this many. Here each has its share, whatever its batch-mates.
         count = max(1, count // min(limits.IMS_PER_BATCH, 2))
     logits = torch.where(kept, chosen[..., 0], -torch.inf).flatten(1)

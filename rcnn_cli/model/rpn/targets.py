@@ -34,7 +34,7 @@ class AnchorLabels(NamedTuple):
 
     positive: Tensor
     negative: Tensor
-    learnt: Tensor  # positive, and not too weak
+    trained_positive: Tensor  # positive, and not too weak
     matches: Matches
 
 
@@ -48,8 +48,8 @@ def label_anchors(
     positive = matches.is_best | (matches.iou >= limits.positive)
     # In Detectron a best match under the negative threshold can be drawn as a negative too. Here it stays positive.
     negative = inside & (matches.iou < limits.negative) & ~positive
-    learnt = positive & (matches.iou >= limits.weakest) if limits.weakest else positive
-    return AnchorLabels(positive, negative, learnt, matches)
+    trained_positive = positive & (matches.iou >= limits.weakest) if limits.weakest else positive
+    return AnchorLabels(positive, negative, trained_positive, matches)
 
 
 def resized_gt_boxes(batch: Batch, config: Config) -> Tensor:

@@ -1,4 +1,4 @@
-"""`Feeder._fill` in Triton: a whole batch is resized, normalised and padded in one launch, with no float32 copies."""
+"""`ToDevice._fill` in Triton: a whole batch is resized, normalised and padded in one launch, with no float32 copies."""
 
 import triton
 import triton.language as tl
@@ -65,7 +65,7 @@ def fill_kernel(
 def fill(
     canvas: Tensor, sent: Tensor, sources: Tensor, steps: Tensor, mean: Tensor, std: Tensor, is_bgr: bool, rounds: bool
 ) -> None:
-    """Write all of `canvas` [B, H, W, 3] from the pictures among the bytes that were `sent`.
+    """Write all of `canvas` [B, H, W, 3] from the images among the bytes that were `sent`.
 
     `sources` [B, 6] has each one's first byte, bytes a number, width and height, and width and height once resized.
     `steps` [B, 2] is how far apart its resized pixels lie, in x and in y.

@@ -37,7 +37,7 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, ski
     if not relu or bias is None or geometry.groups > 1:
         return twin.conv(x, weight, bias, geometry, skip, relu)
     if geometry == _STEM and weight.shape[1:] == (3, 7, 7) and x.shape[2] % 2 == x.shape[3] % 2 == 0:
-        # Tensor cores want many channels, and a picture has three. Taking each 2x2 of pixels as one cell makes this
+        # Tensor cores want many channels, and an image has three. Taking each 2x2 of pixels as one cell makes this
         # 7x7 convolution of stride 2 a 4x4 one of stride 1. The padding is then written out, as it is uneven.
         x, weight = _space_to_depth(x, before=2, after=1), _space_to_depth(F.pad(weight, (1, 0, 1, 0)), 0, 0)
         geometry = geometry._replace(stride=(1, 1), padding=(0, 0))

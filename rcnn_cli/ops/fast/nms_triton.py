@@ -40,8 +40,8 @@ def nms_kernel(
         if tl.max(standing) > 0:  # most of a class's list is under the score threshold
             columns = load_boxes(boxes, places[None, :], standing[None, :] > 0)
             worst = tl.zeros((BLOCK, BLOCK), tl.float32)
-            for settled in range(0, start, BLOCK):
-                rows = (settled + offsets)[:, None]
+            for fused_for_inference in range(0, start, BLOCK):
+                rows = (fused_for_inference + offsets)[:, None]
                 survivors = load_boxes(boxes, rows, tl.load(keep + rows) != 0)
                 worst = tl.maximum(worst, _excess(survivors, columns, limit, half_step))
             standing = tl.where(tl.max(worst, 0) > 0, 0, standing)

@@ -10,7 +10,7 @@ from rcnn_cli.config.keys import KEYS, Settings
 from rcnn_cli.messages import InputError, first_few
 from rcnn_cli.weights.convert import infer_config, key_maps, tensor_layouts
 from rcnn_cli.weights.convert.detectron_cfg import saved_settings
-from rcnn_cli.weights.types import FEEDING, READING, Classes, Tensors, Weights
+from rcnn_cli.weights.types import OUTPUT_KEYS, PREPROCESSING_KEYS, Classes, Tensors, Weights
 
 # A classifier's last layer, what can be made again from a config, and training's counters.
 _NOT_WEIGHTS = re.compile(
@@ -50,35 +50,35 @@ def _from_detectron(source: str, blobs: Tensors, extras: dict[str, Any]) -> Weig
     theirs = tensor_layouts.without_statistics(theirs) if is_whole else tensor_layouts.with_whole_norms(theirs)
     tensors = _ours(theirs, key_maps.detectron())
     saved = saved_settings(extras.get("cfg"))
-    assumed = {key: KEYS[key].default for key in FEEDING} | {"RESNETS.STRIDE_1X1": _is_msra(tensors)}
+    assumed = {key: KEYS[key].default for key in PREPROCESSING_KEYS} | {"RESNETS.STRIDE_1X1": _is_msra(tensors)}
     if infer_config.count(theirs, r".*\.running_var"):
         assumed |= {"PIXEL_MEANS": _BGR_MEANS, "PIXEL_STDS": _BGR_STDS}
     if not is_whole:
         return Weights(source, "Detectron", tensors, assumed)
-    decided = assumed | {"MODEL.CONVENTIONS": "detectron"} | infer_config.box_sharing(tensors)
-    decided |= {key: saved[key] for key in FEEDING + READING if key in saved}
+    implied_settings = assumed | {"MODEL.CONVENTIONS": "detectron"} | infer_config.box_sharing(tensors)
+    implied_settings |= {key: saved[key] for key in PREPROCESSING_KEYS + OUTPUT_KEYS if key in saved}
     config = (*infer_config.detector_config(tensors), saved)
     count = saved.get("MODEL.NUM_CLASSES", -1)
     classes = _classes((count if count > 1 else infer_config.class_count(tensors)) - 1)
-    return Weights(source, "Detectron", tensors, decided, config, classes)
+    return Weights(source, "Detectron", tensors, implied_settings, config, classes)
 
 
 def _from_detectron2(source: str, theirs: Tensors, extras: dict[str, Any], epsilon: float) -> Weights:
     tensors = tensor_layouts.background_first(_ours(theirs, key_maps.detectron2(), epsilon))
     usual_stds = _BGR_STDS if infer_config.body_settings(tensors)["RESNETS.NUM_GROUPS"] > 1 else (1, 1, 1)
-    decided: Settings = {
+    implied_settings: Settings = {
         "PIXEL_ORDER": "BGR",
         "PIXEL_MEANS": theirs["pixel_mean"].flatten().tolist() if "pixel_mean" in theirs else _BGR_MEANS,
         "PIXEL_STDS": theirs["pixel_std"].flatten().tolist() if "pixel_std" in theirs else usual_stds,
         "RESNETS.STRIDE_1X1": _is_msra(tensors),
     }
     if extras.get("__author__") == "torchvision":  # written by Detectron2's converter
-        decided = dict(IMAGENET_RGB)
+        implied_settings = dict(IMAGENET_RGB)
     if not _is_detector(tensors):
-        return Weights(source, "Detectron2", tensors, decided)
-    decided |= {"MODEL.CONVENTIONS": "detectron2", **_torch_detector(tensors, samples=0)}
+        return Weights(source, "Detectron2", tensors, implied_settings)
+    implied_settings |= {"MODEL.CONVENTIONS": "detectron2", **_torch_detector(tensors, samples=0)}
     classes = _classes(infer_config.class_count(tensors) - 1)
-    return Weights(source, "Detectron2", tensors, decided, infer_config.detector_config(tensors), classes)
+    return Weights(source, "Detectron2", tensors, implied_settings, infer_config.detector_config(tensors), classes)
 
 
 def _from_torchvision(source: str, theirs: Tensors, epsilon: float) -> Weights:
@@ -91,10 +91,10 @@ def _from_torchvision(source: str, theirs: Tensors, epsilon: float) -> Weights:
             f"{source} has layers that torchvision's first Faster R-CNN, Mask R-CNN and RetinaNet lack: "
             f"{first_few(later)}."
         )
-    decided = {**IMAGENET_RGB, "MODEL.CONVENTIONS": "torchvision", **_torch_detector(tensors, samples=2)}
+    implied_settings = {**IMAGENET_RGB, "MODEL.CONVENTIONS": "torchvision", **_torch_detector(tensors, samples=2)}
     # Its RetinaNet has a logit for label 0 too, which some data sets use.
     classes = _torchvision_classes(0 if "classes.weight" in tensors else 1, infer_config.class_count(tensors) - 1)
-    return Weights(source, "torchvision", tensors, decided, infer_config.detector_config(tensors), classes)
+    return Weights(source, "torchvision", tensors, implied_settings, infer_config.detector_config(tensors), classes)
 
 
 def _ours(theirs: Tensors, table: key_maps.Table, epsilon: float = _EPSILON) -> Tensors:

@@ -8,7 +8,7 @@ from rcnn_cli.config.parse import read_layers
 from rcnn_cli.model.backbone.resnet import BLOCKS
 from rcnn_cli.weights.types import Tensors
 
-RETINA_SLOTS = 9  # anchors a cell, in every published RetinaNet
+RETINA_ANCHORS_PER_CELL = 9  # anchors a cell, in every published RetinaNet
 
 
 def count(tensors: Tensors, pattern: str) -> int:
@@ -41,7 +41,9 @@ def class_count(tensors: Tensors) -> int:
         return 2
     logits = len(tensors["classes.bias"])
     boxes = len(tensors["deltas.bias"]) // 4
-    return logits // (RETINA_SLOTS if boxes == logits and logits % RETINA_SLOTS == 0 else boxes) + 1
+    return (
+        logits // (RETINA_ANCHORS_PER_CELL if boxes == logits and logits % RETINA_ANCHORS_PER_CELL == 0 else boxes) + 1
+    )
 
 
 def detector_config(tensors: Tensors) -> tuple[Settings, ...]:
