@@ -1,4 +1,4 @@
-"""For gpu-check: a line of the precision, its type and the levers that this card should have, then the machine."""
+"""For gpu-check: a line of the precision, its type and this card's likely fast paths, then the machine."""
 
 import importlib.metadata
 import platform

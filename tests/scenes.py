@@ -12,6 +12,7 @@ from rcnn_cli.config.parse import read_layers
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.sources.locate import data_settings
 from rcnn_cli.data.splits.assign import read_data
+from tests.support import small_coco
 
 TRAIN = ["train", "--cfg", "demo", "--device", "cpu", "SOLVER.MAX_ITER=4", "TEST.EVAL_COUNT=0"]
 BRIEF = [*TRAIN, "SOLVER.MAX_ITER=1", "TEST.SCORE_THRESH=0", "DATA_LOADER.NUM_THREADS=0"]
@@ -69,3 +70,12 @@ def read(*data, val=None, images=None, **settings):
 
 def names_of(dataset):
     return set(dataset.images.names.tolist())
+
+
+def split(count, prefix):
+    return small_coco([[BOX, [40, 30, 20, 20]]] * count, prefix=prefix)
+
+
+def check(rcnn, *arguments, status=0):
+    summary = rcnn("check", "--json", *arguments, status=status).json
+    return summary, " ".join(finding["message"] for finding in summary["findings"])

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from hypothesis import strategies as st
 from PIL import Image
 
 from rcnn_cli.config.keys import nest
@@ -198,3 +199,11 @@ def start(*arguments, **options):
 
 def log_of(run):
     return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+
+
+seeds = st.integers(0, 10_000)
+
+
+def boxes_of(*shape):
+    corners = torch.rand(*shape, 2) * 50
+    return torch.cat([corners, corners + 1 + torch.rand(*shape, 2) * 30], -1)

@@ -44,7 +44,7 @@ def test_one_crowded_image_does_not_slow_training():
 
 
 @pytest.mark.parametrize(
-    ("cfg", "typed", "detections", "proposals"),
+    ("cfg", "cli_overrides", "detections", "proposals"),
     [
         ("finetune", {}, 450, 1200),
         ("finetune_small", {"TEST.DETECTIONS_PER_IM": 50}, 50, 1200),
@@ -63,7 +63,7 @@ def test_the_finetune_configs_fit_the_limits_that_the_user_has_not_set(cfg, cli_
 
 
 @pytest.mark.parametrize(
-    ("typed", "caps", "implied"),
+    ("cli_overrides", "caps", "implied"),
     [
         ({"TEST.SCALE": 640}, (533, 1066), {"TEST.MAX_SIZE"}),
         ({"TRAIN.SCALES": (160, 960)}, (1599, 533), {"TRAIN.MAX_SIZE"}),

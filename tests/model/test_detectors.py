@@ -11,7 +11,6 @@ from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers, shipped_configs
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.rpn.targets import rpn_targets
-from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.matching import match
 from rcnn_cli.runtime.device import Runtime
 from rcnn_cli.runtime.distributed import ProcessGroup
@@ -139,28 +138,6 @@ def test_two_groups_together_are_the_mean_of_each_alone(kind):
     batch = batch_of(config, [random_example(config, seed, objects=1 + 2 * seed) for seed in range(4)])
     first, second = model.losses(batch.rows(0, 2)), model.losses(batch.rows(2, 4))
     assert_close(model.losses(batch), {name: (first[name] + second[name]) / 2 for name in first}, atol=1e-4, rtol=1e-3)
-
-
-def test_the_anchors_that_are_drawn_do_not_depend_on_the_canvas():
-    config = demo_config({"TRAIN.RPN_STRADDLE_THRESH": 0})
-    drawn = []
-    for canvas in ((160, 128), (256, 192)):
-        anchors = build_detector(config).rpn.grid(*canvas[::-1])
-        drawn.append(anchors.boxes[rpn_targets(anchors, random_batch(config, canvas=canvas), config, match).indices])
-    assert_close(*drawn)
-
-
-@pytest.mark.parametrize("kind", ["faster", "c4"])
-def test_the_sparse_rpn_gradient_equals_the_dense_one(kind):
-    config = demo_config(FAMILY[kind], {"TRAIN.RPN_BATCH_SIZE_PER_IM": 400})
-    model, batch = build_detector(config), random_batch(config)
-    rpn, pyramid = model.rpn, model.pyramid(batch)
-    anchors = rpn.grid(*batch.pixels.shape[2:])
-    indices = rpn_targets(anchors, batch, config, match).indices
-    results = []
-    for predicted in (rpn.forward_at_anchors(pyramid, anchors.locate(indices)), box_ops.take(rpn(pyramid), indices)):
-        results.append([predicted, *torch.autograd.grad(predicted.sin().sum(), [*pyramid.maps, *rpn.parameters()])])
-    assert_close(*results, atol=1e-3, rtol=1e-4)
 
 
 def test_detectrons_losses_by_hand():

@@ -61,7 +61,7 @@ def test_predict_gives_their_detections_on_real_photographs(rcnn):
         assert_same_detections(boxes, [row["score"] for row in rows], [row["category_id"] for row in rows], expected)
 
 
-@pytest.mark.parametrize("levers", [(), ("rows", "onednn", "winograd")])
+@pytest.mark.parametrize("fast_paths", [(), ("rows", "onednn", "winograd")])
 @pytest.mark.parametrize("kind", ["faster", "retinanet"])
 def test_losses_and_gradients_when_every_candidate_is_sampled(kind, fast_paths):
     everything = {"rpn_batch_size_per_image": 10**6, "box_batch_size_per_image": 10**4, "rpn_post_nms_top_n_train": 60}

@@ -150,7 +150,7 @@ def test_detectron2s_background_moves_from_last_to_first():
 
 
 @pytest.mark.parametrize(
-    ("maker", "file"),
+    ("origin", "file"),
     [("resnet34", "body.pth"), ("resnext50_32x4d", "body.safetensors"), ("resnet18", "old.pt"), ("resnet18", "d2.pkl")],
 )
 def test_an_imagenet_body_gives_its_own_features(origin, file):

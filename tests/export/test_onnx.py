@@ -1,0 +1,94 @@
+"""The ONNX export against our own detections."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from rcnn_cli import load
+from rcnn_cli.data.images.decode import as_decoded
+from rcnn_cli.data.loading.examples import SampleSpec, example_of
+from rcnn_cli.export import onnx as onnx_export
+from rcnn_cli.inference.runner import ImageDetections
+from rcnn_cli.messages import RunError
+from tests.support import ROOT, batch_of, demo_config
+from tests.torchvision_models import photograph
+from tests.untrained import untrained
+
+
+@pytest.mark.parametrize(
+    ("kind", "conventions"),
+    [
+        ("mask", "detectron"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("retinanet", "torchvision"),
+                ("faster", "detectron2"),
+                ("mask_c4", "detectron"),
+                ("rpn", "torchvision"),
+            ]
+        ),
+    ],
+)
+def test_onnx_agrees_on_other_sizes_and_on_nothing(kind, conventions, rcnn):
+    runtime = pytest.importorskip("onnxruntime")
+    coarse = {"FPN.RPN_MAX_LEVEL": 6} if kind == "mask" else {}  # a level whose size is rounded up
+    model = untrained(
+        kind,
+        coarse,
+        {"MODEL.CONVENTIONS": conventions, "TEST.SCORE_THRESH": 0.6, "RETINANET.INFERENCE_TH": 0.02},
+        threshold=0.65,
+    )
+    summary = rcnn("export", model, "--format", "onnx", "-o", "model.onnx", "--json").json
+    assert str(ROOT).encode() not in Path("model.onnx").read_bytes()
+    session, ours = runtime.InferenceSession("model.onnx"), load(model, "cpu")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])[1] == (
+        "object" if kind == "rpn" else "猫"
+    )
+    assert json.loads(session.get_modelmeta().custom_metadata_map["threshold"]) == ours.threshold == 0.65
+    photograph(90, 70).save("photo.jpg")
+    exec(summary["python"], scope := {})
+    assert_allclose(scope["scores"][:5], ours.predict("photo.jpg", 0.65)[0].scores[:5], atol=5e-3)
+    assert (scope["scores"] >= 0.65).all()
+    for picture in (
+        photograph(128, 128),
+        photograph(57, 301),
+        photograph(1001, 750),
+        photograph(900, 40),
+        photograph(3, 2),
+    ):
+        (found,), (boxes, scores, labels, *masks) = (
+            ours.predict(picture),
+            session.run(None, {"image": np.asarray(picture)}),
+        )
+        assert abs(len(boxes) - len(found)) <= len(found) // 20
+        if len(found):
+            assert onnx_export._errors(found._found, [boxes, scores, labels, *masks])[0] < 0.5
+    graph = pytest.importorskip("onnx").load("model.onnx")
+    for constant in [constant for constant in graph.graph.initializer if constant.name.endswith("score_threshold")]:
+        constant.raw_data = np.float32(1).tobytes()
+        outputs = runtime.InferenceSession(graph.SerializeToString()).run(
+            None, {"image": np.asarray(photograph(90, 70))}
+        )
+        assert [output.shape[:2] for output in outputs[:3]] == [(0, 4), (0,), (0,)]
+
+
+@pytest.mark.parametrize("conventions", ["detectron", "detectron2", "torchvision"])
+def test_the_onnx_graph_feeds_the_network_as_we_do(conventions):
+    runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.export.onnx_network")
+    config = demo_config({"MODEL.CONVENTIONS": conventions, "PIXEL_ORDER": "BGR", "PIXEL_STDS": (1, 1, 1)})
+    session = runtime.InferenceSession(graph.preprocessing_graph(config, 10).SerializeToString())
+    for size in ((128, 128), (57, 301), (1001, 750), (900, 40), (3, 2), (100, 77), (127, 131)):
+        batch = batch_of(config, [example_of(as_decoded(photograph(*size)), SampleSpec(0, 128, 160), config)])
+        pixels, *geometry = session.run(None, {"image": np.asarray(photograph(*size))})
+        assert_allclose(geometry, np.array(batch[1:4]), rtol=1e-6)
+        assert np.abs(pixels - batch.pixels.numpy()).mean() < 0.005  # a rare pixel rounds the other way
+
+
+def test_the_exports_own_check_can_fail():
+    boxes, scores, labels = np.arange(20.0).reshape(5, 4), np.linspace(1, 0.5, 5), np.ones(5, int)
+    with pytest.raises(RunError, match="only 0 of our 5"):
+        onnx_export._errors(ImageDetections(boxes, scores, labels, np.zeros((5, 0, 0)), 1), [boxes + 1, scores, labels])

@@ -1,0 +1,41 @@
+"""The export for torchvision against torchvision's own classes."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from rcnn_cli import load
+from rcnn_cli.config.merge import Request
+from rcnn_cli.weights.checkpoint import describe, on_host, write_tensors
+from rcnn_cli.weights.load_detector import loaded_model
+from rcnn_cli.weights.read import read_weights
+from rcnn_cli.weights.types import Classes
+from tests.torchvision_models import SIZES, assert_same_detections, photograph, their_detections, their_model
+
+
+@pytest.mark.parametrize("kind", ["faster", "mask", "retinanet", "faster with one box"])
+def test_an_exported_state_dict_gives_our_detections_in_torchvision(kind, rcnn):
+    state = their_model(kind.split()[0], 18).state_dict()
+    state |= {
+        name: rows[:8] for name, rows in state.items() if "bbox_pred." in name and "roi" in name and "one" in kind
+    }
+    torch.save(state, "theirs.pth")
+    ours = load("theirs.pth", "cpu", overrides=SIZES)
+    model = loaded_model(read_weights("theirs.pth"), Request((), SIZES))
+    named = Classes(tuple("abcde"[: len(ours.classes)]), tuple(range(1, len(ours.classes) + 1)))
+    write_tensors(Path("ours.safetensors"), on_host(model.state_dict()), describe(model.config, named))
+    summary, scope = (
+        rcnn("export", "ours.safetensors", "--format", "torchvision", "-o", "out/model.pth", "--json").json,
+        {},
+    )
+    exec(summary["python"], scope)
+    (found,) = load("ours.safetensors", "cpu").predict(photograph(150, 200))
+    assert_same_detections(
+        found.boxes, found.scores, found.labels, their_detections(scope["model"], photograph(150, 200))
+    )
+    assert summary["labels"]["1"] == "a"
+
+
+def test_other_conventions_are_refused_for_torchvision(rcnn, demo_run):
+    assert "MODEL.CONVENTIONS is 'detectron2'" in rcnn("export", demo_run, "--format", "torchvision", status=2).err

@@ -1,0 +1,87 @@
+"""The update of the weights."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from rcnn_cli.config.merge import build
+from rcnn_cli.model.build import build_detector
+from rcnn_cli.model.layers import Conv
+from rcnn_cli.runtime.device import Runtime
+from rcnn_cli.runtime.distributed import ProcessGroup
+from rcnn_cli.training.flat_parameters import FlatParameters
+from rcnn_cli.training.lr_schedule import learning_rate
+from rcnn_cli.training.optimizer import OPTIMIZERS
+from rcnn_cli.training.step import Step
+from tests.support import CPU, demo_config, random_batch
+
+
+def test_the_gradient_is_clipped_and_the_body_learns_more_slowly():
+    def moves(settings):
+        config = demo_config({"SOLVER.WEIGHT_DECAY": 0.0, "SOLVER.BASE_LR": 100.0}, settings)
+        step = Step(build_detector(config), Runtime(CPU), ProcessGroup())
+        before = step.parameters.flat.clone()
+        norm = step.outcome(step(random_batch(config), 0)).gradient_norm
+        return norm, step.parameters.views(step.parameters.flat - before)
+
+    norm, whole = moves({"SOLVER.CLIP_NORM": 1000.0})
+    same_norm, reduced = moves({"SOLVER.CLIP_NORM": norm / 2, "SOLVER.BODY_LR_FACTOR": 0.25})
+    assert same_norm == norm
+    for name, share in (
+        ("body.res3.0.convs.0.weight", 1 / 8),
+        ("fpn.output.p2.weight", 1 / 2),
+        ("rpn.conv.bias", 1 / 2),
+    ):
+        assert (reduced[name].norm() / whole[name].norm()).item() == pytest.approx(share, rel=1e-3)
+
+
+SCHEDULE = {
+    "SOLVER.LR_POLICY": "steps_with_decay",
+    "SOLVER.STEPS": (0, 25),
+    "SOLVER.BASE_LR": 0.1,
+    "SOLVER.WARM_UP_ITERS": 20,
+    "SOLVER.WEIGHT_DECAY": 0.05,
+}
+
+
+def solve(config, model, steps):
+    """Yields each step's gradients, once it has been taken."""
+    parameters = FlatParameters(model)
+    solver = OPTIMIZERS[config.SOLVER.OPTIMIZER](parameters, config)
+    for iteration in range(steps):
+        solver.update(torch.full_like(parameters.flat, torch.nan), torch.tensor(False), iteration)  # must do nothing
+        gradient = torch.randn_like(parameters.flat)
+        solver.update(gradient.clone(), torch.tensor(True), iteration)
+        yield iteration, parameters.views(gradient)
+
+
+def test_the_update_is_detectrons_through_warm_up_and_a_drop():
+    config = build(SCHEDULE, {"GROUP_NORM.NUM_GROUPS": 2})
+    model = torch.nn.Sequential(Conv(2, 4, 3, config.GROUP_NORM), Conv(4, 3, 1))
+    weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    velocities = dict.fromkeys(weights, 0)
+    for iteration, gradients in solve(config, model, 30):
+        rate = 0.1 * min(1, 1 / 3 + 2 / 3 * iteration / 20) * (0.1 if iteration >= 25 else 1)
+        for name, gradient in gradients.items():
+            gradient = 2 * gradient if "bias" in name else gradient + (0 if "norm" in name else 0.05) * weights[name]
+            velocities[name] = 0.9 * velocities[name] * (0.1 if iteration == 25 else 1) + rate * gradient
+            weights[name] = weights[name] - velocities[name]
+    assert_close({name: weight.data for name, weight in model.named_parameters()}, weights, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "options"), [("sgd", torch.optim.SGD, {"momentum": 0.9}), ("adamw", torch.optim.AdamW, {})]
+)
+def test_under_other_conventions_it_is_pytorchs(name, theirs, options):
+    config, model = (
+        build(SCHEDULE, {"MODEL.CONVENTIONS": "torchvision", "SOLVER.OPTIMIZER": name}),
+        torch.nn.Sequential(Conv(2, 4, 3)),
+    )
+    weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    optimiser = theirs(weights.values(), weight_decay=0.05, **options)
+    for iteration, gradients in solve(config, model, 30):
+        optimiser.param_groups[0]["lr"] = learning_rate(iteration, config.SOLVER)
+        for name, weight in weights.items():
+            weight.grad = gradients[name]
+        optimiser.step()
+    assert_close({name: weight.data for name, weight in model.named_parameters()}, weights, atol=1e-4, rtol=1e-4)
