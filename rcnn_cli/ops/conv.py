@@ -18,6 +18,7 @@ class Geometry(NamedTuple):
 
 
 POINTWISE = Geometry((1, 1), (0, 0), (1, 1), 1)  # a 1x1 convolution like this is a matrix product
+_ONEDNN_BLOCK = 16  # channels that it takes at once with AVX-512
 
 
 class Layer(NamedTuple):
@@ -34,6 +35,9 @@ class FoldedBlock(NamedTuple):
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, skip: Tensor | None, relu: bool) -> Tensor:
+    if weight.shape[1] < _ONEDNN_BLOCK and weight.shape[2] == 1 and geometry.stride != (1, 1):
+        # oneDNN's gradient of a narrow, strided 1x1 convolution writes out of bounds, so skip the cells beforehand.
+        x, geometry = x[:, :, :: geometry.stride[0], :: geometry.stride[1]], geometry._replace(stride=(1, 1))
     return finish(F.conv2d(x, weight, bias, *geometry), skip, relu)
 
 
