@@ -10,34 +10,39 @@ Boxes are half-open (x1, y1, x2, y2) floats in network-input pixels unless a nam
 lengths that goes with them is (width, height). Padding travels with a boolean `valid`.
 """
 
-import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
-from rcnn_cli.messages import InputError
+from rcnn_cli.api import Run, evaluate, load, train
+from rcnn_cli.messages import InputError, RunError
 
 if TYPE_CHECKING:
-    from rcnn_cli.inference.predictor import Predictor
+    from rcnn_cli.model.detector import ParameterGroup
+    from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnOnly
+    from rcnn_cli.model.retinanet import RetinaNet
 
-__all__ = ["InputError", "load"]
+__all__ = [
+    "FasterRcnn",
+    "InputError",
+    "ParameterGroup",
+    "RetinaNet",
+    "RpnOnly",
+    "Run",
+    "RunError",
+    "evaluate",
+    "load",
+    "train",
+]
+_OF_MODEL = {
+    "FasterRcnn": "faster_rcnn",
+    "RpnOnly": "faster_rcnn",
+    "RetinaNet": "retinanet",
+    "ParameterGroup": "detector",
+}
 
 
-def load(
-    model: str | os.PathLike[str],
-    device: str = "auto",
-    *,
-    precision: str = "auto",
-    plain: bool = False,
-    cfg: str | os.PathLike[str] | None = None,
-    overrides: Mapping[str, object] | None = None,
-) -> "Predictor":
-    """A detector from a run's folder or any weights. The other arguments are the command line's options."""
-    from rcnn_cli.config.keys import checked
-    from rcnn_cli.config.merge import Request
-    from rcnn_cli.config.parse import read_layers
-    from rcnn_cli.inference.predictor import Predictor
-    from rcnn_cli.runtime.device import Hardware
-
-    cli_overrides = {name: checked(name, value, "In `overrides`") for name, value in (overrides or {}).items()}
-    request = Request(tuple(read_layers(os.fspath(cfg))) if cfg else (), cli_overrides)
-    return Predictor(os.fspath(model), request, Hardware(str(device), precision, plain, owns_process=False))
+def __getattr__(name: str) -> Any:
+    """The model's classes import PyTorch, which `rcnn --help` should not wait for."""
+    if name not in _OF_MODEL:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rcnn_cli.model.{_OF_MODEL[name]}"), name)

@@ -3,11 +3,16 @@
 import logging
 import re
 import sys
-from collections.abc import Sequence
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+    from tqdm import tqdm
 
 log = logging.getLogger("rcnn")
 
@@ -27,18 +32,48 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+@cache
+def bar_class() -> "type[tqdm[Any]]":
+    """tqdm, without the thread that it would leave running, or the semaphore that fixes how processes are started."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0
+
+    Bar.set_lock(threading.RLock())
+    return Bar
+
+
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm  # which keeps a progress bar below the text
-
         label = {logging.WARNING: "warning: ", logging.ERROR: "error: "}.get(record.levelno, "")
-        tqdm.write(label + printable(record.getMessage()), file=sys.stderr)
+        bar_class().write(label + printable(record.getMessage()), file=sys.stderr)  # which keeps a bar below the text
 
 
 def log_to_terminal() -> None:
-    log.handlers = [_Terminal()]
-    log.propagate = False
+    """For a process that is ours alone."""
+    _show_log()
+    # Pillow warns of damaged tags and of large images, for which we have checks of our own.
+    warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin)$")
+
+
+def _show_log() -> None:
+    log.handlers, log.propagate = [_Terminal()], False
     log.setLevel(logging.INFO)
+
+
+@contextmanager
+def log_shown() -> Iterator[None]:
+    """Show the notes of a long call on standard error, unless the calling program has said what to do with them."""
+    if log.handlers or log.level or not log.propagate or (log.hasHandlers() and log.isEnabledFor(logging.INFO)):
+        yield
+        return
+    _show_log()
+    try:
+        yield
+    finally:
+        log.handlers, log.propagate = [], True
+        log.setLevel(logging.NOTSET)
 
 
 def first_few(items: "Sequence[object] | NDArray[Any]", limit: int = 5) -> str:

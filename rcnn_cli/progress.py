@@ -9,9 +9,7 @@ import sys
 from time import monotonic
 from typing import Self
 
-from tqdm import tqdm
-
-from rcnn_cli.messages import counted, duration, log
+from rcnn_cli.messages import bar_class, counted, duration, log
 
 _SECONDS_TO_FIRST_LINE = 10
 _SECONDS_BETWEEN_LINES = 30
@@ -25,13 +23,14 @@ class Progress:
         self.next_line = self.started + _SECONDS_TO_FIRST_LINE
         # A terminal can have no size, as in some containers, and tqdm then draws nothing.
         has_room = sys.stderr.isatty() and os.get_terminal_size(sys.stderr.fileno()).columns > 0
-        self.bar = tqdm(
+        self.bar = bar_class()(
             desc=doing,
             total=total,
             initial=done,
             unit=unit,
             unit_scale=unit == "byte",
             delay=0.5,
+            miniters=1,
             leave=False,
             dynamic_ncols=True,
             disable=not (has_room and log.level <= logging.INFO),

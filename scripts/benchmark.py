@@ -67,7 +67,7 @@ def examples_of(size, count, objects=OBJECTS):
             rng.integers(1, CLASSES - 1, objects),
         )
         masks = np.full((objects, MASK_SIDE, MASK_SIDE), 255, np.uint8)
-        yield Example(pixels, True, to, seed, boxes=boxes, labels=labels, masks=masks, mask_extents=boxes)
+        yield Example(pixels, True, to, seed, gt_boxes=boxes, gt_labels=labels, gt_masks=masks, gt_extents=boxes)
 
 
 def rcnn_model(options, examples, runtime):
@@ -92,7 +92,7 @@ def ours(options, work, examples):
 
     def infer():
         with runtime.active(), torch.no_grad():
-            return detect(batch)[3].sum()
+            return detect(batch).valid.sum()
 
     return infer
 

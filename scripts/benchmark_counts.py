@@ -130,7 +130,7 @@ def count_training(data, weights, scratch):
 
 def count_prediction(folder, weights):
     paths, detector = sorted(Path(folder).glob("*.jpg"))[:200], load(weights, "cuda")
-    detect, replayed = detector._inference.detect, []
+    detect, replayed = detector._runner.detect, []
 
     def counted_detect(batch):
         before = stand_in.counts()["replays"]
@@ -138,7 +138,7 @@ def count_prediction(folder, weights):
         replayed.extend([stand_in.counts()["replays"] > before] * len(batch.pixels))
         return found
 
-    detector._inference.detect = counted_detect
+    detector._runner.detect = counted_detect
     detector.predict(paths)
     return [f"{sum(replayed)} of {len(replayed)}", stand_in.counts()["plan_searches"]]
 

@@ -88,10 +88,10 @@ def random_example(config, seed, size=(100, 80), objects=3):
     to = resize_transform(np.array(size), config.TRAIN.SCALES[0], config.TRAIN.MAX_SIZE, config.conventions.resize)
     boxes = random_boxes(rng, objects, *size)
     example = Example(rng.integers(256, size=(size[1], size[0], 3), dtype=np.uint8), False, to, seed)
-    example = example._replace(boxes=boxes, labels=rng.integers(1, config.MODEL.NUM_CLASSES, objects))
+    example = example._replace(gt_boxes=boxes, gt_labels=rng.integers(1, config.MODEL.NUM_CLASSES, objects))
     if config.MODEL.MASK_ON:
         masks = (rng.random((objects, 4, 4)) < 0.6).repeat(MASK_SIDE // 4, 1).repeat(MASK_SIDE // 4, 2)
-        example = example._replace(masks=masks * np.uint8(255), mask_extents=boxes)
+        example = example._replace(gt_masks=masks * np.uint8(255), gt_extents=boxes)
     return example._replace(proposals=random_boxes(rng, 40, *size)) if config.stored_proposals else example
 
 

@@ -7,7 +7,7 @@ from typer import Option
 from rcnn_cli.commands import options as o
 from rcnn_cli.commands.output import print_json, print_table, say
 from rcnn_cli.files.outputs import results_folder
-from rcnn_cli.messages import InputError
+from rcnn_cli.messages import InputError, log
 
 
 def dump_blobs(
@@ -41,7 +41,7 @@ def dump_blobs(
     import numpy as np
 
     from rcnn_cli.data.sources.locate import data_settings
-    from rcnn_cli.data.splits.of_run import split_of_run
+    from rcnn_cli.data.splits.of_run import own_code_of_run, split_of_run
     from rcnn_cli.debug.minibatch import Minibatch
     from rcnn_cli.debug.minibatch_choice import pick
     from rcnn_cli.files.atomic import atomic_write
@@ -60,6 +60,8 @@ def dump_blobs(
 
             model = loaded_model(model_weights(weights, request), request)
             config = model.config
+        if augment := own_code_of_run(weights or cfg).get("augment"):
+            log.warning(f"This run's images also went through `{augment}`, from Python. They are shown without it.")
         split = None if image else split_of_run(weights, data or ()) or split_of_run(cfg, data or ())
         dataset, spec, config = pick(config, request, image or [], iteration, split, is_trained=bool(weights))
         minibatch = Minibatch(dataset, spec, config, on_field=iteration is None, model=model)

@@ -1,14 +1,21 @@
 """`rcnn eval`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from rcnn_cli import api
 from rcnn_cli.commands import options as o
 from rcnn_cli.commands.output import print_json, print_scores, say
-from rcnn_cli.files.outputs import results_folder
-from rcnn_cli.messages import InputError, RunError
+from rcnn_cli.messages import InputError
+
+
+class Splits(StrEnum):
+    TRAIN = "train"
+    VAL = "val"
+    TEST = "test"
 
 
 def evaluate(
@@ -24,6 +31,7 @@ def evaluate(
     ] = None,
     cfg: o.ModelCfg = None,
     data: o.Data = None,
+    split: Annotated[Splits, Option(metavar="|".join(Splits), help="Which part of the data to score.")] = Splits.VAL,
     val: o.Val = None,
     images: o.Images = None,
     exif: o.Exif = None,
@@ -35,52 +43,45 @@ def evaluate(
 ) -> None:
     """Score a model, or a file of detections, on annotated data.
 
-    MODEL is a run's folder or any weights. A folder given to --data means its validation split. With no --data, a run
-    is scored on its own validation data. With --detections, a run only lends its split.
+    MODEL is a run's folder or any weights. A folder given to --data means its --split, and a json means that file. With
+    no --data, a run is scored on its own data. With --detections, a run only lends its split.
 
     \b
     Examples:
       rcnn eval runs/mine
+      rcnn eval runs/mine --split test
       rcnn eval runs/mine --data my_data/test.json TEST.SCALE 1000
       rcnn eval --detections results.json --data my_data/val.json
     """
-    from rcnn_cli.data.sources.locate import data_settings
-    from rcnn_cli.data.splits.of_run import run_of
-    from rcnn_cli.evaluation.options import ScoringOptions
-
     models, overrides = o.split_overrides(words)
     if len(models) > 1:
         raise InputError(f"{models[-1]} is one argument too many: give one model, then KEY VALUE pairs.")
-    if threshold is not None and not 0 <= threshold <= 1:
-        raise InputError(f"--threshold is a score from 0 to 1, and {threshold} is not.")
-    model = models[0] if models else None
-    if detections and model and not run_of(model):
-        raise InputError(f"{model} is not a run, so it has no split for --detections. Give one or the other.")
-    if detections and not cfg and (run := run_of(model)):
-        cfg = str(run)
-    request = o.request_of(cfg, overrides, data_settings(None, None, images, exif))
-    output_dir = request.build().OUTPUT_DIR
-    options = ScoringOptions(val or data or [], model or cfg, official, threshold)
-    unmet = list[str]()
-    if detections:
-        from rcnn_cli.evaluation.score_file import score_file
-        from rcnn_cli.report.html import METRICS, REPORT
+    show = print_json if as_json else _print
+    try:
+        evaluation = api.evaluate(
+            models[0] if models else None,
+            val or data,
+            split.value,
+            detections=detections,
+            threshold=threshold,
+            official=official,
+            cfg=cfg,
+            overrides=o.settings_of(overrides),
+            images=images,
+            exif=exif,
+            output=output,
+            device=device,
+            precision=precision.value,
+            plain=plain,
+        )
+    except api.UnmetExpectations as error:
+        show(error.evaluation)
+        raise
+    show(evaluation)
 
-        with results_folder(output, output_dir, "eval", [METRICS, REPORT]) as folder:
-            figures = score_file(detections, request, options, folder)
-    else:
-        from rcnn_cli.evaluation.score_model import WRITTEN, score_model
-        from rcnn_cli.runtime.device import Hardware
 
-        hardware = Hardware(device, precision.value, plain)
-        with results_folder(output, output_dir, "eval", WRITTEN) as folder:
-            figures, unmet = score_model(model, request, options, hardware, folder)
-    if as_json:
-        print_json(figures)
-    else:
-        for each in [*figures.get("datasets", {}).values(), figures]:
-            say("\n{model} on {data} ({split}):\n".format_map(each["scored"]))
-            print_scores(each)
-        say(f"Results and report.html: {folder}")
-    if unmet:
-        raise RunError("\n".join(unmet))
+def _print(evaluation: api.Evaluation) -> None:
+    for each in [*evaluation.get("datasets", {}).values(), evaluation]:
+        say("\n{model} on {data} ({split}):\n".format_map(each["scored"]))
+        print_scores(each)
+    say(f"Results and report.html: {evaluation.folder}")

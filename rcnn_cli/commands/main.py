@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from rcnn_cli.api import COMMAND
 from rcnn_cli.commands import check, config, dump_blobs, evaluate, export, inspect_anchors, predict, train
 from rcnn_cli.commands.usage import Command, Program
 from rcnn_cli.messages import InputError, RunError, log, log_to_terminal
@@ -72,6 +73,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     interrupt_on_signals()
     log_to_terminal()
+    command = COMMAND.set(sys.argv[1:])
     try:
         app(prog_name="rcnn")
     except (InputError, RunError) as error:
@@ -89,6 +91,8 @@ def main() -> None:
             raise
         log.error(_explained(error))
         sys.exit(1)
+    finally:
+        COMMAND.reset(command)
 
 
 def _explained(error: Exception) -> str:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from rcnn_cli import api
+
 if TYPE_CHECKING:
     from rcnn_cli.config.keys import Settings
     from rcnn_cli.config.merge import Request
@@ -68,13 +70,14 @@ Plain = Annotated[bool, Option("--plain", help="Use plain PyTorch: no custom ker
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def request_of(cfg: str | None, overrides: Sequence[str] | None, options: "Settings | None" = None) -> "Request":
-    from rcnn_cli.config.merge import Request
-    from rcnn_cli.config.parse import read_layers, read_overrides
+def settings_of(overrides: Sequence[str] | None) -> "Settings":
+    from rcnn_cli.config.parse import read_overrides
 
-    return Request(
-        tuple(read_layers(cfg)) if cfg is not None else (), (options or {}) | read_overrides(overrides or ())
-    )
+    return read_overrides(overrides or ())
+
+
+def request_of(cfg: str | None, overrides: Sequence[str] | None, options: "Settings | None" = None) -> "Request":
+    return api.request_of(cfg, settings_of(overrides), options)
 
 
 def split_overrides(words: Sequence[str] | None) -> tuple[list[str], list[str]]:

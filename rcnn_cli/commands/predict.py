@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from rcnn_cli import api
 from rcnn_cli.commands import options as o
 from rcnn_cli.commands.output import print_json, print_table, say
 from rcnn_cli.files.outputs import guard_outputs, results_folder
@@ -41,8 +42,6 @@ def predict(
     from rcnn_cli.data.formats.coco_results import DETECTIONS
     from rcnn_cli.inference.inputs import find_pages
     from rcnn_cli.inference.outputs import picture_names, predict_files
-    from rcnn_cli.inference.predictor import Predictor
-    from rcnn_cli.runtime.device import Hardware
 
     sources, overrides = o.split_overrides(words)
     if len(sources) < 2:
@@ -52,7 +51,9 @@ def predict(
         pages = find_pages(sources[1:])
         names = picture_names(pages, folder) if pictures else []
         with guard_outputs(folder, names):
-            predictor = Predictor(sources[0], request, Hardware(device, precision.value, plain))
+            predictor = api.load(
+                sources[0], device, precision=precision.value, plain=plain, cfg=cfg, overrides=request.cli_overrides
+            )
             threshold = predictor.threshold if threshold is None else threshold
             summary = predict_files(predictor, pages, threshold, folder, names)
     if as_json:

@@ -7,13 +7,20 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.messages import InputError
 
 _BODY = re.compile(r"(?:FPN\.add_(fpn)_(?=.*conv5)|ResNet\.add_)ResNet(18|34|50|101|152)_conv([45])_body")
+_TIMM_BODY = re.compile(r"timm/(\w+(?:\.[\w-]+)?)")
+OWN_BODY = "python"  # the backbone is passed in as an object
 
 
 class Body(NamedTuple):
-    depth: int
-    last_stage: int
-    has_pyramid: bool
-    stride: int  # of the last stage
+    depth: int = 0  # of a ResNet; 0 for any other network
+    last_stage: int = 5
+    has_pyramid: bool = True
+    stride: int = 32  # of the last stage
+    timm_name: str = ""
+
+    @property
+    def is_resnet(self) -> bool:
+        return self.depth > 0
 
 
 class Head(NamedTuple):
@@ -46,6 +53,10 @@ ANCHOR_KEYS: dict[AnchorKind, tuple[str, str]] = {
 
 
 def body_of(config: Config) -> Body:
+    if config.MODEL.CONV_BODY == OWN_BODY:
+        return Body()
+    if of_timm := _TIMM_BODY.fullmatch(config.MODEL.CONV_BODY):
+        return Body(timm_name=of_timm[1])
     named = _BODY.fullmatch(config.MODEL.CONV_BODY)
     if not config.MODEL.CONV_BODY:
         raise InputError(
@@ -55,7 +66,8 @@ def body_of(config: Config) -> Body:
     if named is None:
         raise InputError(
             f"MODEL.CONV_BODY {config.MODEL.CONV_BODY!r} is not supported. Use FPN.add_fpn_ResNet50_conv5_body, "
-            "ResNet.add_ResNet50_conv4_body or ResNet.add_ResNet50_conv5_body, with a depth of 18, 34, 50, 101 or 152."
+            "ResNet.add_ResNet50_conv4_body or ResNet.add_ResNet50_conv5_body, with a depth of 18, 34, 50, 101 or 152; "
+            "or timm/NAME."
         )
     last_stage = int(named[3])
     stride = 32 if last_stage == 5 and config.RESNETS.RES5_DILATION == 1 else 16

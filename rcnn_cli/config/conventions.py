@@ -23,6 +23,7 @@ class RetinaConventions(Struct, frozen=True, kw_only=True):
     extra_count: int  # added to each image's number of positives
     divisor: Literal["image", "group"]
     coarsest_unfiltered: bool  # the score threshold does not apply to the coarsest level
+    clips_before_nms: bool  # detections are cut to the image before NMS; otherwise after it
 
 
 class Conventions(Struct, frozen=True, kw_only=True):
@@ -108,6 +109,7 @@ CONVENTIONS = {
             extra_count=1,
             divisor="group",
             coarsest_unfiltered=True,
+            clips_before_nms=True,
         ),
         torch_head_init=False,
         bias_rate=2.0,
@@ -144,6 +146,7 @@ CONVENTIONS = {
             extra_count=0,
             divisor="group",
             coarsest_unfiltered=False,
+            clips_before_nms=False,
         ),
         torch_head_init=False,
         bias_rate=1.0,
@@ -186,6 +189,7 @@ CONVENTIONS = {
             extra_count=0,
             divisor="image",
             coarsest_unfiltered=False,
+            clips_before_nms=True,
         ),
         torch_head_init=True,
         bias_rate=1.0,

@@ -1,9 +1,7 @@
-"""Detectron's sections that nothing here reads. They keep its defaults so that its files load.
+"""The keys that exist only so that Detectron's files load. Nothing that computes reads them.
 
-The switches that would turn these features on are refused in validate.py.
+A value that would turn on a feature which is not built is refused in validate.py.
 """
-
-from rcnn_cli.config.fields import Section
 
 DEPRECATED = {
     "FINAL_MSG",
@@ -28,62 +26,77 @@ RENAMED = {
 }
 
 
-class Cluster(Section, frozen=True):
-    ON_CLUSTER: bool = False
+_AUGMENTATION = {
+    "ASPECT_RATIOS": (),
+    "ASPECT_RATIO_H_FLIP": False,
+    "ENABLED": False,
+    "H_FLIP": False,
+    "MAX_SIZE": 4000,
+    "SCALES": (),
+    "SCALE_H_FLIP": False,
+    "SCALE_SIZE_DEP": False,
+}
 
-
-class Rfcn(Section, frozen=True):
-    PS_GRID_SIZE: int = 3
-
-
-class KeypointHead(Section, frozen=True):
-    CONV_HEAD_DIM: int = 256
-    CONV_HEAD_KERNEL: int = 3
-    CONV_INIT: str = "GaussianFill"
-    DECONV_DIM: int = 256
-    DECONV_KERNEL: int = 4
-    DILATION: int = 1
-    HEATMAP_SIZE: int = -1
-    INFERENCE_MIN_SIZE: int = 0
-    KEYPOINT_CONFIDENCE: str = "bbox"
-    LOSS_WEIGHT: float = 1.0
-    MIN_KEYPOINT_COUNT_FOR_VALID_MINIBATCH: int = 20
-    NMS_OKS: bool = False
-    NORMALIZE_BY_VISIBLE_KEYPOINTS: bool = True
-    NUM_KEYPOINTS: int = -1
-    NUM_STACKED_CONVS: int = 8
-    ROI_KEYPOINTS_HEAD: str = ""
-    ROI_XFORM_METHOD: str = "RoIAlign"
-    ROI_XFORM_RESOLUTION: int = 7
-    ROI_XFORM_SAMPLING_RATIO: int = 0
-    UP_SCALE: int = -1
-    USE_DECONV: bool = False
-    USE_DECONV_OUTPUT: bool = False
-
-
-class _Augmentation(Section, frozen=True):
-    ENABLED: bool = False
-    ASPECT_RATIOS: tuple[float, ...] = ()
-    ASPECT_RATIO_H_FLIP: bool = False
-    H_FLIP: bool = False
-    MAX_SIZE: int = 4000
-    SCALES: tuple[int, ...] = ()
-    SCALE_H_FLIP: bool = False
-    SCALE_SIZE_DEP: bool = False
-
-
-class BoxAugmentation(_Augmentation, frozen=True):
-    AREA_TH_HI: int = 180**2
-    AREA_TH_LO: int = 50**2
-    COORD_HEUR: str = "UNION"
-    SCORE_HEUR: str = "UNION"
-
-
-class MaskAugmentation(_Augmentation, frozen=True):
-    AREA_TH: int = 180**2
-    HEUR: str = "SOFT_AVG"
-
-
-class KeypointAugmentation(_Augmentation, frozen=True):
-    AREA_TH: int = 180**2
-    HEUR: str = "HM_AVG"
+# Each with Detectron's default, whose type is the key's.
+UNREAD: dict[str, object] = {
+    "CLUSTER.ON_CLUSTER": False,
+    "DATA_LOADER.BLOBS_QUEUE_CAPACITY": 8,
+    "DATA_LOADER.MINIBATCH_QUEUE_SIZE": 64,
+    "DOWNLOAD_CACHE": "/tmp/detectron-download-cache",
+    "EPS": 1e-14,
+    "EXPECTED_RESULTS_EMAIL": "",
+    "KRCNN.CONV_HEAD_DIM": 256,
+    "KRCNN.CONV_HEAD_KERNEL": 3,
+    "KRCNN.CONV_INIT": "GaussianFill",
+    "KRCNN.DECONV_DIM": 256,
+    "KRCNN.DECONV_KERNEL": 4,
+    "KRCNN.DILATION": 1,
+    "KRCNN.HEATMAP_SIZE": -1,
+    "KRCNN.INFERENCE_MIN_SIZE": 0,
+    "KRCNN.KEYPOINT_CONFIDENCE": "bbox",
+    "KRCNN.LOSS_WEIGHT": 1.0,
+    "KRCNN.MIN_KEYPOINT_COUNT_FOR_VALID_MINIBATCH": 20,
+    "KRCNN.NMS_OKS": False,
+    "KRCNN.NORMALIZE_BY_VISIBLE_KEYPOINTS": True,
+    "KRCNN.NUM_KEYPOINTS": -1,
+    "KRCNN.NUM_STACKED_CONVS": 8,
+    "KRCNN.ROI_KEYPOINTS_HEAD": "",
+    "KRCNN.ROI_XFORM_METHOD": "RoIAlign",
+    "KRCNN.ROI_XFORM_RESOLUTION": 7,
+    "KRCNN.ROI_XFORM_SAMPLING_RATIO": 0,
+    "KRCNN.UP_SCALE": -1,
+    "KRCNN.USE_DECONV": False,
+    "KRCNN.USE_DECONV_OUTPUT": False,
+    "MATLAB": "matlab",
+    "MEMONGER": True,
+    "MEMONGER_SHARE_ACTIVATIONS": False,
+    "MODEL.EXECUTION_TYPE": "dag",
+    "MODEL.KEYPOINTS_ON": False,
+    "MODEL.TYPE": "",
+    "MRCNN.UPSAMPLE_RATIO": 1,
+    "MRCNN.USE_FC_OUTPUT": False,
+    "RETINANET.SOFTMAX": False,
+    "RFCN.PS_GRID_SIZE": 3,
+    "ROOT_DIR": ".",
+    "SOLVER.LOG_LR_CHANGE_THRESHOLD": 1.1,
+    "TEST.BBOX_AUG.AREA_TH_HI": 180**2,
+    "TEST.BBOX_AUG.AREA_TH_LO": 50**2,
+    "TEST.BBOX_AUG.COORD_HEUR": "UNION",
+    "TEST.BBOX_AUG.SCORE_HEUR": "UNION",
+    "TEST.CLASS_SPECIFIC_AR": False,
+    "TEST.COMPETITION_MODE": True,
+    "TEST.FORCE_JSON_DATASET_EVAL": False,
+    "TEST.GENERATE_PROPOSALS_ON_GPU": False,
+    "TEST.KPS_AUG.AREA_TH": 180**2,
+    "TEST.KPS_AUG.HEUR": "HM_AVG",
+    "TEST.MASK_AUG.AREA_TH": 180**2,
+    "TEST.MASK_AUG.HEUR": "SOFT_AVG",
+    "TEST.PRECOMPUTED_PROPOSALS": True,
+    "TRAIN.AUTO_RESUME": True,
+    "TRAIN.COPY_WEIGHTS": False,
+    "TRAIN.GENERATE_PROPOSALS_ON_GPU": False,
+    "USE_NCCL": False,
+    "VIS": False,
+    "VIS_TH": 0.9,
+    **{f"TEST.{kind}_AUG.{name}": value for kind in ("BBOX", "MASK", "KPS") for name, value in _AUGMENTATION.items()},
+}

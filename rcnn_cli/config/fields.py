@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
-    """A group of keys. One declared without `about` is accepted for the sake of Detectron's files, and never read."""
+    """A group of keys, each declared with its type, its range, what it is `about` and its default."""
 
 
 def about(description: str) -> Meta:

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import os
 import reprlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import inspect
 
-from rcnn_cli.config.detectron_compat import RENAMED
+from rcnn_cli.config.detectron_compat import RENAMED, UNREAD
 from rcnn_cli.config.fields import Section
 from rcnn_cli.config.schema import Config
 from rcnn_cli.messages import InputError
@@ -39,7 +40,7 @@ def _leaves(section: Section, prefix: str = "") -> Iterator[tuple[str, Key]]:
         value = getattr(section, name)
         if isinstance(value, Section):
             yield from _leaves(value, f"{prefix}{name}.")
-        else:
+        elif name.isupper():
             yield prefix + name, Key(annotation, value)
 
 
@@ -48,12 +49,18 @@ def _annotations(section: type[Section]) -> dict[str, Any]:
     return {field.name: field.type for field in msgspec.structs.fields(section)}
 
 
-KEYS = dict(_leaves(Config()))
+def _unread_key(name: str, default: object) -> Key:
+    if default == ():
+        return Key(tuple[int, ...] if name.endswith("SCALES") else tuple[float, ...], default)
+    return Key(type(default), default)
+
+
+KEYS = dict(_leaves(Config())) | {name: _unread_key(name, default) for name, default in UNREAD.items()}
 SECTIONS = {key.rpartition(".")[0] for key in KEYS} - {""}
 
 
 def flatten(config: Config) -> Settings:
-    return {name: key.default for name, key in _leaves(config)}
+    return {name: key.default for name, key in _leaves(config)} | UNREAD | dict(config.unread)
 
 
 def nest(settings: Settings) -> dict[str, Any]:
@@ -93,6 +100,10 @@ def _why_unknown(name: str) -> str:
 
 def _literal(value: object, kind: inspect.Type) -> object:
     """Detectron reads every string as a Python literal if it can, which is how `(800,)` and `1e-4` work."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        value = type(value)(os.fspath(item) if isinstance(item, os.PathLike) else item for item in value)
     parsed = value
     if isinstance(value, str):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

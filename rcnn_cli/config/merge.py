@@ -9,6 +9,7 @@ import msgspec
 import yaml
 
 from rcnn_cli.config.conventions import CONVENTIONS
+from rcnn_cli.config.detectron_compat import UNREAD
 from rcnn_cli.config.fields import MOST_PIXELS
 from rcnn_cli.config.keys import KEYS, Settings, checked, flatten, nest
 from rcnn_cli.config.schema import Config
@@ -63,7 +64,8 @@ def build(*layers: Settings) -> Config:
     if settings.get("RPN.RPN_ON") or settings.get("RETINANET.RETINANET_ON"):
         settings["TEST.PRECOMPUTED_PROPOSALS"] = False
     values = {name: checked(name, value, "In the config") for name, value in settings.items()}
-    config = msgspec.convert(nest(values), Config)
+    unread = [(name, value) for name, default in UNREAD.items() if (value := values.pop(name, default)) != default]
+    config = msgspec.convert(nest(values) | {"unread": unread}, Config)
     check_consistency(config)
     return config
 

@@ -31,7 +31,7 @@ class ModelConfig(Section, frozen=True):
         about(
             "`FPN.add_fpn_ResNet50_conv5_body`, or without a pyramid `ResNet.add_ResNet50_conv4_body` or "
             "`..._conv5_body`. "
-            "The depth may be 18, 34, 50, 101 or 152."
+            "The depth may be 18, 34, 50, 101 or 152. Or `timm/NAME`, or `python` for one that is passed to `train`."
         ),
     ] = ""
     FASTER_RCNN: Annotated[bool, about("Train the RPN and the box head together.")] = False
@@ -42,9 +42,6 @@ class ModelConfig(Section, frozen=True):
         tuple[Positive, Positive, Positive, Positive], about("Factors on the box head's x, y, width and height deltas.")
     ] = (10.0, 10.0, 5.0, 5.0)
     CLS_AGNOSTIC_BBOX_REG: Annotated[bool, about("Predict one box for all classes.")] = False
-    TYPE: str = ""
-    KEYPOINTS_ON: bool = False
-    EXECUTION_TYPE: str = "dag"
 
 
 class ResNetConfig(Section, frozen=True):
@@ -93,7 +90,7 @@ class RpnConfig(Section, frozen=True):
     STRIDE: Annotated[Pixels, about("Spacing of anchors when there is no pyramid.")] = 16
     SIZES: Annotated[Positives, about("Anchor sides when there is no pyramid.")] = (64, 128, 256, 512)
     ASPECT_RATIOS: Annotated[Positives, about("Their height over width.")] = (0.5, 1, 2)
-    RPN_ON: bool = False
+    RPN_ON: Annotated[bool, about("The model has an RPN. `MODEL.FASTER_RCNN` and `MODEL.RPN_ONLY` set it.")] = False
 
 
 class BoxHeadConfig(Section, frozen=True):
@@ -133,8 +130,6 @@ class MaskHeadConfig(Section, frozen=True):
     CLS_SPECIFIC_MASK: Annotated[bool, about("Predict a mask for each class.")] = True
     THRESH_BINARIZE: Annotated[Fraction, about("A pixel above this probability belongs to the mask.")] = 0.5
     WEIGHT_LOSS_MASK: Annotated[NonNegative, about("Factor on the mask loss.")] = 1.0
-    UPSAMPLE_RATIO: int = 1
-    USE_FC_OUTPUT: bool = False
 
 
 class RetinaNetConfig(Section, frozen=True):
@@ -154,4 +149,3 @@ class RetinaNetConfig(Section, frozen=True):
     BBOX_REG_WEIGHT: Annotated[NonNegative, about("Factor on the box loss.")] = 1.0
     INFERENCE_TH: Annotated[Fraction, about("Keep detections that score above this.")] = 0.05
     PRE_NMS_TOP_N: Annotated[Count, about("Detections kept a level before NMS.")] = 1000
-    SOFTMAX: bool = False

@@ -1,11 +1,10 @@
 """Every config key, with its type, range, meaning and default. Names and defaults are Detectron's where it has them."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from rcnn_cli.config import detectron_compat
 from rcnn_cli.config.conventions import CONVENTIONS, Conventions
 from rcnn_cli.config.fields import (
     Count,
@@ -95,10 +94,6 @@ class TrainConfig(Section, frozen=True):
         0.7
     )
 
-    AUTO_RESUME: bool = True
-    COPY_WEIGHTS: bool = False
-    GENERATE_PROPOSALS_ON_GPU: bool = False
-
 
 class TestConfig(Section, frozen=True):
     DATASETS: Annotated[tuple[str, ...], about("Validation data. Empty holds out a tenth of the training data.")] = ()
@@ -124,15 +119,6 @@ class TestConfig(Section, frozen=True):
     PROPOSAL_FILES: Annotated[tuple[str, ...], about("Fast R-CNN's proposals, a file for each of `DATASETS`.")] = ()
     PROPOSAL_LIMIT: Annotated[int, about("Stored proposals used an image; 0 for all.")] = 2000
 
-    BBOX_AUG: detectron_compat.BoxAugmentation = detectron_compat.BoxAugmentation()
-    KPS_AUG: detectron_compat.KeypointAugmentation = detectron_compat.KeypointAugmentation()
-    MASK_AUG: detectron_compat.MaskAugmentation = detectron_compat.MaskAugmentation()
-    CLASS_SPECIFIC_AR: bool = False
-    COMPETITION_MODE: bool = True
-    FORCE_JSON_DATASET_EVAL: bool = False
-    GENERATE_PROPOSALS_ON_GPU: bool = False
-    PRECOMPUTED_PROPOSALS: bool = True
-
 
 class SolverConfig(Section, frozen=True):
     MAX_ITER: Annotated[Count, about("Iterations to train for.")] = 40000
@@ -140,7 +126,7 @@ class SolverConfig(Section, frozen=True):
     MIN_ITER: Annotated[Natural, about("A floor under that. Setting `EPOCHS` again lifts it.")] = 0
     PATIENCE: Annotated[Natural, about("If not 0, stop once this many evaluations bring no better score.")] = 0
     BASE_LR: Annotated[Positive, about("Learning rate after warm-up.")] = 0.001
-    BODY_LR_FACTOR: Annotated[Positive, about("Factor on it for the ResNet's convolutions.")] = 1.0
+    BODY_LR_FACTOR: Annotated[Positive, about("Factor on it for the body.")] = 1.0
     CLIP_NORM: Annotated[NonNegative, about("If not 0, a longer gradient is scaled down to this length.")] = 0.0
     LR_POLICY: Annotated[
         Literal["step", "steps_with_decay", "steps_with_lrs", "cosine_decay", "exp_decay", "late_linear"],
@@ -163,17 +149,14 @@ class SolverConfig(Section, frozen=True):
     SCALE_MOMENTUM_THRESHOLD: Annotated[float, Meta(ge=1), about("A change by more than this factor is a jump.")] = 1.1
     WEIGHT_DECAY: Annotated[NonNegative, about("L2 penalty on weights.")] = 0.0005
     WEIGHT_DECAY_GN: Annotated[NonNegative, about("L2 penalty on GroupNorm's scales.")] = 0.0
-    LOG_LR_CHANGE_THRESHOLD: float = 1.1
 
 
 class DataLoaderConfig(Section, frozen=True):
     NUM_THREADS: Annotated[
         int,
         Meta(ge=-1),
-        about("Processes that decode images, at most one fewer than the cores. -1 is 16 for a GPU and 4 for a CPU."),
+        about("Workers that decode images, at most one fewer than the cores. -1 is 16 for a GPU and 4 for a CPU."),
     ] = -1
-    BLOBS_QUEUE_CAPACITY: int = 8
-    MINIBATCH_QUEUE_SIZE: int = 64
 
 
 class Config(Section, frozen=True):
@@ -217,19 +200,7 @@ class Config(Section, frozen=True):
     SOLVER: SolverConfig = SolverConfig()
     DATA_LOADER: DataLoaderConfig = DataLoaderConfig()
 
-    CLUSTER: detectron_compat.Cluster = detectron_compat.Cluster()
-    KRCNN: detectron_compat.KeypointHead = detectron_compat.KeypointHead()
-    RFCN: detectron_compat.Rfcn = detectron_compat.Rfcn()
-    DOWNLOAD_CACHE: str = "/tmp/detectron-download-cache"
-    EPS: float = 1e-14
-    EXPECTED_RESULTS_EMAIL: str = ""
-    MATLAB: str = "matlab"
-    MEMONGER: bool = True
-    MEMONGER_SHARE_ACTIVATIONS: bool = False
-    ROOT_DIR: str = "."
-    USE_NCCL: bool = False
-    VIS: bool = False
-    VIS_TH: float = 0.9
+    unread: tuple[tuple[str, Any], ...] = ()  # those of detectron_compat.py that were given another value
 
     @property
     def conventions(self) -> Conventions:

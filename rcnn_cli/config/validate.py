@@ -75,7 +75,7 @@ def require_model(config: Config) -> None:
     """Refuse a config whose model cannot be built or run."""
     settings = flatten(config)
     _require(settings, {"MODEL.TYPE": _MODEL_TYPES})
-    if config.MODEL.TYPE == "retinanet":
+    if settings["MODEL.TYPE"] == "retinanet":
         _require(settings, {"RETINANET.RETINANET_ON": (True,)}, " with MODEL.TYPE retinanet")
     if config.RETINANET.RETINANET_ON:
         _require(settings, _RETINANET | _WITHOUT_ROIS, " in a RetinaNet")

@@ -5,7 +5,8 @@ Python objects: reading one changes its reference count, and so copies its page.
 """
 
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -164,12 +165,32 @@ class Dataset:
             objects=replace(self.objects, labels=new[self.objects.labels]),
         )
 
+    def with_names(self, new: Mapping[str, str]) -> Self:
+        """With some of its classes renamed."""
+        return replace(
+            self,
+            classes=tuple(new.get(name, name) for name in self.classes),
+            categories=tuple((id, new.get(name, name)) for id, name in self.categories),
+            frequencies={new.get(name, name): kind for name, kind in self.frequencies.items()},
+        )
+
     def category_ids(self) -> dict[str, Id]:
         """The file's own id for each class that it lists: the first, if several share a name."""
         return {name: id for id, name in reversed(self.categories)}
 
     def annotated_classes(self) -> list[str]:
         return [self.classes[label - 1] for label in np.unique(self.objects.labels)]
+
+
+def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[str, str]:
+    """The `known` class that each of `names` stands for: its namesake, or else the only one that differs in case."""
+    exact = set(names) & set(known)
+    ours, theirs = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    for by_fold, side in ((ours, names), (theirs, known)):
+        for name in set(side) - exact:
+            by_fold[name.casefold()].append(name)
+    alike = {some[0]: theirs[fold][0] for fold, some in ours.items() if len(some) == len(theirs[fold]) == 1}
+    return {name: alike.get(name, name) for name in names if name in exact or name in alike}
 
 
 def union(datasets: Sequence[Dataset]) -> Dataset:

@@ -8,7 +8,7 @@ from rcnn_cli.data.checks.boxes import check_boxes
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.checks.images import check_images
 from rcnn_cli.data.checks.masks import check_masks
-from rcnn_cli.data.dataset import Dataset, union
+from rcnn_cli.data.dataset import Dataset, match_classes, union
 from rcnn_cli.data.formats.coco import read_coco
 from rcnn_cli.data.formats.proposals import with_proposals
 from rcnn_cli.data.sources.image_folders import find_images
@@ -58,7 +58,7 @@ def read_training_files(
 
 def labelled_as(dataset: Dataset, classes: Sequence[str], owner: str, findings: Findings) -> Dataset:
     """`dataset` with the labels of `classes`, matched by name."""
-    known = set(classes)
+    dataset, known = dataset.with_names(match_classes(dataset.classes, classes)), set(classes)
     unknown = [name for name in dataset.annotated_classes() if name not in known]
     fix = f"Classes are matched by name, and those of {owner} are {first_few(classes, 12)}."
     findings.group("error", dataset.source, unknown, "annotated class", f"that {owner} lacks", fix)

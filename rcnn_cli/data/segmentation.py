@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -131,3 +132,12 @@ def small_mask(mask: Polygons | Rle) -> tuple[Array, Array]:
         drawn = rle_ops.decode(as_rle([((part - low) / sides * side).ravel().tolist() for part in parts], side, side))
     shrunk = Image.fromarray(drawn * np.uint8(255)).resize((MASK_SIDE, MASK_SIDE), Image.Resampling.BOX)
     return np.asarray(shrunk), np.concatenate([low, low + sides])
+
+
+def small_masks(masks: Sequence[Polygons | Rle]) -> tuple[Array, Array]:
+    """`small_mask` of each, as [N, MASK_SIDE, MASK_SIDE] and [N, 4]. An empty one gets an extent with no area."""
+    small, extents = np.zeros((len(masks), MASK_SIDE, MASK_SIDE), np.uint8), np.zeros((len(masks), 4))
+    for row, mask in enumerate(masks):
+        if mask:
+            small[row], extents[row] = small_mask(mask)
+    return small, extents

@@ -14,8 +14,9 @@ from torch import Tensor
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.loading.transforms import Transform, padded, resize_transform
-from rcnn_cli.model.anchors import AnchorGrid, Anchors
-from rcnn_cli.model.rpn.targets import label_anchors, thresholds
+from rcnn_cli.model.anchors import Anchors
+from rcnn_cli.model.build import anchor_grid, anchor_rules
+from rcnn_cli.model.rpn.targets import label_anchors
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.matching import match
 from rcnn_cli.progress import Progress
@@ -69,8 +70,8 @@ class Reach:
     """Each box against each cell anchor of each level, an axis at a time: [N, levels, anchors_per_cell, xy]."""
 
     def __init__(self, boxes: Boxes, config: Config) -> None:
-        grid = AnchorGrid(config)
-        margin = thresholds(config).margin
+        grid = anchor_grid(config)
+        margin = anchor_rules(config).margin
         canvases, which = np.unique(boxes.canvases, axis=0, return_inverse=True)
         steps = torch.tensor([grid.steps(height, width) for width, height in canvases.tolist()])
         self.steps = steps[which.ravel(), :, None]
@@ -106,7 +107,7 @@ class Reach:
 
 def cover(boxes: Boxes, config: Config) -> Coverage:
     coverage = Coverage(*(np.zeros(len(boxes.rows), dtype) for dtype in (np.float32, np.int64, np.int64)))
-    grid = AnchorGrid(config)
+    grid = anchor_grid(config)
     canvases, which = np.unique(boxes.canvases, axis=0, return_inverse=True)
     with Progress("matching", len(boxes.rows), "box") as progress:
         for number, (width, height) in enumerate(canvases.tolist()):
@@ -115,7 +116,9 @@ def cover(boxes: Boxes, config: Config) -> Coverage:
             by_image = np.split(alike, np.flatnonzero(np.diff(boxes.images[alike])) + 1)
             for start in range(0, len(by_image), 256):
                 some = by_image[start : start + 256]
-                firsts, extents = Reach(boxes.some(np.concatenate(some)), config).windows(thresholds(config).positive)
+                firsts, extents = Reach(boxes.some(np.concatenate(some)), config).windows(
+                    anchor_rules(config).positive_iou
+                )
                 lengths = [len(places) for places in some]
                 for places, first, extent in zip(some, firsts.split(lengths), extents.split(lengths)):
                     listed = _shortlist(anchors, first.numpy(), extent.numpy())
@@ -146,7 +149,7 @@ def _shortlist(anchors: Anchors, first: Array, extent: Array) -> Tensor:
 def _cover_image(boxes: Boxes, anchors: Anchors, listed: Tensor, config: Config) -> Coverage:
     count = len(boxes.rows)
     valid = torch.ones(1, len(boxes.rows), dtype=torch.bool)
-    labels = label_anchors(anchors.boxes[listed], boxes.corners[None], valid, boxes.sizes[:1], config, match)
+    labels = label_anchors(anchors.boxes[listed], boxes.corners[None], valid, boxes.sizes[:1], anchor_rules(config))
     best = listed[labels.matches.is_best[0]]
     levels = torch.full((count,), -1)
     if len(best):

@@ -11,8 +11,8 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.debug.anchor_coverage import Boxes, Coverage
 from rcnn_cli.debug.anchor_summary import is_matched
 from rcnn_cli.files.atomic import atomic_write
-from rcnn_cli.model.anchors import anchor_levels, cell_anchors
-from rcnn_cli.model.rpn.targets import thresholds
+from rcnn_cli.model.anchors import cell_anchors
+from rcnn_cli.model.build import anchor_levels, anchor_rules
 from rcnn_cli.ops import boxes as box_ops
 
 _MOST_POINTS = 5000  # of each kind
@@ -25,7 +25,7 @@ def plot_shapes(path: Path, boxes: Boxes, coverage: Coverage, config: Config) ->
     matched = is_matched(coverage, config)
     has_anchor = coverage.positives > 0
     kinds = {
-        f"IoU of {thresholds(config).positive:g} or more": (matched & has_anchor, "#2a9d8f"),
+        f"IoU of {anchor_rules(config).positive_iou:g} or more": (matched & has_anchor, "#2a9d8f"),
         "only its best anchors": (~matched & has_anchor, "#e9a23b"),
         "no anchor": (~has_anchor, "#d62839"),
     }

@@ -13,8 +13,7 @@ from rcnn_cli.config.merge import updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.debug.anchor_coverage import Boxes, Reach, cover
 from rcnn_cli.debug.anchor_summary import is_matched
-from rcnn_cli.model.anchors import anchor_levels
-from rcnn_cli.model.rpn.targets import thresholds
+from rcnn_cli.model.build import anchor_levels, anchor_rules
 
 _SAMPLE = 2000
 _WIDE = (0.05, 0.07, 0.1, 0.14, 0.2, 0.25, 0.33, 0.4, 0.5, 0.65, 0.8)
@@ -28,7 +27,7 @@ def suggest(boxes: Boxes, config: Config, matched_now: int) -> tuple[Settings, i
     sample = boxes.some(np.random.default_rng(0).permutation(len(boxes.rows))[:_SAMPLE])
     size_key, ratio_key = ANCHOR_KEYS[anchor_kind(config)]
     sizes = _sizes_to_try(config)
-    threshold = thresholds(config).positive
+    threshold = anchor_rules(config).positive_iou
     start = tuple(flatten(config)[ratio_key])
     ratios = sorted({*_WIDE, 1.0, *_TALL, *start})
 

@@ -7,8 +7,9 @@ import numpy as np
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.debug.anchor_coverage import Boxes, Coverage
-from rcnn_cli.model.anchors import anchor_levels, cell_anchors, field_side
-from rcnn_cli.model.rpn.targets import thresholds
+from rcnn_cli.debug.detectron_blobs import field_side
+from rcnn_cli.model.anchors import cell_anchors
+from rcnn_cli.model.build import anchor_levels, anchor_rules
 from rcnn_cli.ops import boxes as box_ops
 
 SIZES = {"under 16 px": 0, "16 to 32 px": 16, "32 to 96 px": 32, "96 to 256 px": 96, "over 256 px": 256}
@@ -35,7 +36,7 @@ def describe_anchors(config: Config) -> dict[str, Any]:
 
 
 def is_matched(coverage: Coverage, config: Config) -> Array:
-    return coverage.best_iou >= np.float32(thresholds(config).positive)
+    return coverage.best_iou >= np.float32(anchor_rules(config).positive_iou)
 
 
 def size_classes(boxes: Boxes) -> Array:
@@ -63,7 +64,7 @@ def describe_coverage(dataset: Dataset, boxes: Boxes, coverage: Coverage, config
     objects = dataset.objects[boxes.rows]
     levels = [f"P{level.number}" if level.number else "the one" for level in anchor_levels(config)]
     return figures(np.ones_like(matched)) | {
-        "threshold": thresholds(config).positive,
+        "threshold": anchor_rules(config).positive_iou,
         "by_class": by(list(dataset.classes), objects.labels - 1),
         "by_size": by(list(SIZES), size_classes(boxes)),
         "by_shape": by(list(_SHAPES), np.digitize(height / width, list(_SHAPES.values())) - 1),

@@ -5,6 +5,7 @@ arrays, which are nearly all zeros.
 """
 
 import json
+import math
 
 import numpy as np
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.loading.examples import flip_boxes
 from rcnn_cli.data.loading.sampler import BatchSpec
-from rcnn_cli.model.anchors import Anchors, anchor_levels, field_side
+from rcnn_cli.model.anchors import Anchors
+from rcnn_cli.model.build import anchor_levels
 from rcnn_cli.model.retinanet import RetinaTargets
 from rcnn_cli.model.roi_heads.mask_head import MaskTargets
 from rcnn_cli.model.roi_heads.targets import RoiTargets
@@ -24,6 +25,11 @@ from rcnn_cli.ops.roi_align import roi_levels
 from rcnn_cli.structures import Batch, Proposals
 
 Blobs = dict[str, Array]
+
+
+def field_side(config: Config) -> int:
+    """The side in pixels of Detectron's *field*, a square that holds any training image."""
+    return math.ceil(config.TRAIN.MAX_SIZE / config.FPN.COARSEST_STRIDE) * config.FPN.COARSEST_STRIDE
 
 
 def input_blobs(batch: Batch, config: Config) -> Blobs:
@@ -41,7 +47,7 @@ def roidb_blob(dataset: Dataset, spec: BatchSpec, config: Config) -> Blobs:
     for sample in spec.samples:
         objects = dataset.objects_of(sample.image)
         width, height = images.sizes[sample.image].tolist()
-        boxes = flip_boxes(images.corners(objects.boxes_xywh, sample.image), sample.flipped, width)
+        boxes = sample.transform((width, height), config).boxes(images.corners(objects.boxes_xywh, sample.image))
         entries.append(
             {
                 "id": json.loads(images.ids[sample.image]),

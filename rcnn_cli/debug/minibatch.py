@@ -13,7 +13,8 @@ from rcnn_cli.data.loading.examples import training_example
 from rcnn_cli.data.loading.sampler import BatchSpec
 from rcnn_cli.data.loading.to_device import ToDevice
 from rcnn_cli.debug import detectron_blobs
-from rcnn_cli.model.anchors import AnchorGrid, field_side
+from rcnn_cli.debug.detectron_blobs import field_side
+from rcnn_cli.model.build import anchor_grid, anchor_rules
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnOnly
 from rcnn_cli.model.retinanet import retina_targets
@@ -21,7 +22,6 @@ from rcnn_cli.model.roi_heads.mask_head import MaskTargets, mask_targets
 from rcnn_cli.model.roi_heads.targets import RoiTargets, roi_targets
 from rcnn_cli.model.rpn.proposals import stored_proposals
 from rcnn_cli.model.rpn.targets import resized_gt_boxes, rpn_targets
-from rcnn_cli.ops.matching import match
 from rcnn_cli.report.drawing import BLUE, GREEN, RED, WHITE, Drawing, class_colour, sheet
 from rcnn_cli.structures import Proposals
 
@@ -50,25 +50,27 @@ class Minibatch:
             if isinstance(model, FasterRcnn | RpnOnly):
                 self._add_proposals(model)
         if self.proposals is not None and not config.MODEL.RPN_ONLY:
-            self.sampled = roi_targets(self.proposals, batch, config, match)
-            self.masks = mask_targets(self.sampled, batch, config, match) if config.MODEL.MASK_ON else None
+            self.sampled = roi_targets(self.proposals, batch, config.TRAIN, config.conventions.offset)
+            if config.MODEL.MASK_ON:
+                side = config.MRCNN.RESOLUTION
+                self.masks = mask_targets(self.sampled, batch, side, config.TRAIN, config.conventions)
             self.blobs |= detectron_blobs.head_blobs(self.sampled, self.masks, config)
 
     def _add_anchors(self, spec: BatchSpec, on_field: bool) -> None:
         config = self.config
         batch = self.batch
         width, height = spec.canvas
-        self.grid = AnchorGrid(config)
+        self.grid = anchor_grid(config)
         side = max(field_side(config), width, height)
         self.anchors = (
             self.grid(side, side) if on_field and config.conventions.square_field else self.grid(height, width)
         )
         if config.RETINANET.RETINANET_ON:
-            dense = retina_targets(self.anchors, batch, config, match)
+            dense = retina_targets(self.anchors, batch, anchor_rules(config), config.conventions.retina)
             self.states = detectron_blobs.retina_states(dense)
             self.blobs |= detectron_blobs.retina_blobs(dense, self.anchors, batch, config)
         else:
-            sparse = rpn_targets(self.anchors, batch, config, match)
+            sparse = rpn_targets(self.anchors, batch, anchor_rules(config), config.TRAIN)
             self.states = detectron_blobs.anchor_states(sparse, self.anchors)
             self.blobs |= detectron_blobs.roidb_blob(self.dataset, spec, config) | detectron_blobs.rpn_blobs(
                 sparse, self.anchors, config
@@ -76,7 +78,7 @@ class Minibatch:
 
     def _add_proposals(self, model: FasterRcnn | RpnOnly) -> None:
         images = [self.batch.rows(image, image + 1) for image in range(len(self.batch.pixels))]  # to spare memory
-        each = [model.rpn.propose(model.pyramid(image), image, self.config.TRAIN) for image in images]
+        each = [model.rpn.propose(model.pyramid(image), image, training=True) for image in images]
         self.proposals = Proposals(*(torch.cat(parts) for parts in zip(*each)))
         self.blobs |= detectron_blobs.proposal_blobs(self.proposals, self.config)
 
@@ -94,7 +96,7 @@ class Minibatch:
                 yield f"image_{image}_rois", self._rois(picture, image, self.proposals)
 
     def _gt_boxes(self, image: int) -> list[list[float]]:
-        return resized_gt_boxes(self.batch, self.config)[image][self.batch.gt_valid[image]].tolist()
+        return resized_gt_boxes(self.batch, self.config.conventions.offset)[image][self.batch.gt_valid[image]].tolist()
 
     def _with_truth(self, panel: Drawing, image: int, title: str) -> Image.Image:
         panel.boxes(self._gt_boxes(image), WHITE, width=2)

@@ -12,15 +12,17 @@ from rcnn_cli.config.merge import updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.boxes import for_training
 from rcnn_cli.data.checks.findings import Findings
-from rcnn_cli.data.dataset import TEXT, Dataset
+from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats.coco_results import DETECTIONS, Results, encode_results
 from rcnn_cli.data.formats.proposals import write_proposals
-from rcnn_cli.data.loading.examples import inference_example, training_example
-from rcnn_cli.data.loading.loader import load_batches, worker_count
-from rcnn_cli.data.loading.sampler import TrainingSampler
+from rcnn_cli.data.loading.examples import SampleSpec, inference_example
+from rcnn_cli.data.loading.loader import Load, load_batches, worker_count
+from rcnn_cli.data.loading.sampler import BatchSpec, TrainingSampler
+from rcnn_cli.data.loading.transforms import resize_transform
 from rcnn_cli.files.atomic import write_bytes
-from rcnn_cli.inference.batching import inference_order
-from rcnn_cli.inference.runner import ImageDetections, InferenceRunner
+from rcnn_cli.inference.batching import batches_by_canvas
+from rcnn_cli.inference.results import as_results
+from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.messages import log
 from rcnn_cli.metrics.summary import Scores, as_proposals, score_detections, score_proposals
 from rcnn_cli.model.detector import Detector
@@ -44,7 +46,7 @@ def evaluate(
     should_stop: Callable[[], bool] = lambda: False,
     threshold: float | None = None,
 ) -> Scores:
-    """The team shares the images out, and every process gets the scores."""
+    """The processes share the images out, and every process gets the scores."""
     config = model.config
     started = time.perf_counter()
     shares = process_group.gather(_detect_share(InferenceRunner(model, runtime), dataset, process_group, should_stop))
@@ -71,46 +73,35 @@ def score_results(
 
 
 def _detect_share(
-    inference: InferenceRunner, dataset: Dataset, process_group: ProcessGroup, should_stop: Callable[[], bool]
+    runner: InferenceRunner, dataset: Dataset, process_group: ProcessGroup, should_stop: Callable[[], bool]
 ) -> dict[int, tuple[Results, float]] | None:
-    config, found = inference.config, {}
-    everyones = list(inference_order(dataset.images.sizes, config, inference.runtime.pixels_at_once))
+    config, found = runner.config, {}
+    everyones = _batch_specs(dataset.images.sizes, config, runner.runtime.pixels_at_once)
     specs = everyones[process_group.rank :: process_group.size]
-    workers = min(len(specs), worker_count(config, inference.runtime.device, process_group.local_size))
+    workers = min(len(specs), worker_count(config, runner.runtime.device, process_group.local_size))
     batches = load_batches(dataset, specs, inference_example, config, workers)
     total = sum(len(spec.samples) for spec in specs)
     with closing(batches), Progress("evaluating", total, "image") as progress:
-        for spec, some in zip(specs, inference(batches)):
+        for spec, some in zip(specs, runner(batches)):
             if should_stop():
                 return None
             for sample, each in zip(spec.samples, some):
-                found[sample.image] = in_file_frame(each, dataset, sample.image, config), each.top_score
+                size, box_scale = dataset.images.sizes[sample.image], dataset.images.box_scales[sample.image]
+                found[sample.image] = as_results(each, sample.image, size, box_scale, config), each.top_score
             progress.advance(len(some))
     return found
 
 
-def in_file_frame(found: ImageDetections, dataset: Dataset, image: int, config: Config) -> Results:
-    scale = dataset.images.box_scales[image]
-    count = len(found.scores)
-    boxes = found.boxes / np.tile(scale, 2)
-    masks = np.zeros(count, TEXT)
-    if config.MODEL.MASK_ON:
-        width, height = (dataset.images.sizes[image] / scale).round().astype(int).tolist()
-        masks[:] = found._replace(boxes=boxes.astype(np.float32)).rles(width, height, config)
-    sides = boxes[:, 2:] - boxes[:, :2]
-    return Results(
-        np.full(count, image),
-        found.labels,
-        np.concatenate([boxes[:, :2], sides], 1),
-        found.scores.astype(float),
-        sides.prod(1),
-        masks,
-    )
+def _batch_specs(original_sizes: Array, config: Config, most_pixels: int) -> list[BatchSpec]:
+    test = config.TEST
+    sizes = resize_transform(original_sizes, test.SCALE, test.MAX_SIZE, config.conventions.resize).size
+    samples = ((SampleSpec(image, test.SCALE, test.MAX_SIZE), size) for image, size in enumerate(sizes))
+    return [BatchSpec(tuple(some), canvas) for canvas, some in batches_by_canvas(samples, config, most_pixels)]
 
 
 @torch.no_grad()
-def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime) -> float | None:
-    """The training loss on the same few validation images each time. It has an order of its own, and draws nothing."""
+def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime, load: Load) -> float | None:
+    """The training loss on the same few validation images each time. It changes nothing that training depends on."""
     config = updated(model.config, {"NUM_GPUS": 1, "TRAIN.USE_FLIPPED": False})
     dataset = for_training(dataset, config, Findings())
     if not len(dataset.images):
@@ -118,17 +109,20 @@ def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime) -> floa
     sampler = TrainingSampler(dataset.images.sizes, config)
     to_device = runtime.to_device(config)
     specs = map(sampler, range(-(-min(len(dataset.images), _LOSS_IMAGES) // config.batch_size)))
-    batches = map(to_device, load_batches(dataset, specs, training_example, config, 0))
+    batches = map(to_device, load_batches(dataset, specs, load, config, 0))
 
     def total(batch: Batch) -> tuple[torch.Tensor]:
         return (torch.stack(list(model.losses(batch).values())).sum(),)
 
     try:
+        model.eval()  # or a user's batch norm would learn from these images
         with runtime.active():
-            losses = [loss for (loss,) in map(runtime.replayed(total), batches)]
+            losses = [loss for (loss,) in map(runtime.replayed(total, model), batches)]
     except RuntimeError as error:
         out_of_memory_or_raise(error)
         return None
+    finally:
+        model.train()
     loss = torch.stack(losses).mean()
     return float(loss) if loss.isfinite() else None
 

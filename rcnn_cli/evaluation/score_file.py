@@ -14,7 +14,7 @@ from rcnn_cli.data.dataset import Dataset, union
 from rcnn_cli.data.formats.coco import read_coco
 from rcnn_cli.data.formats.coco_results_reader import ResultsFile
 from rcnn_cli.data.sources.locate import Role, source_of
-from rcnn_cli.data.splits.assign import data_and_split, held_out_results, scored_sets
+from rcnn_cli.data.splits.assign import data_and_split, held_out_results, sets_of_split
 from rcnn_cli.data.splits.of_run import split_of_run
 from rcnn_cli.data.splits.split_file import read_split
 from rcnn_cli.evaluation.options import ScoringOptions
@@ -33,7 +33,9 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
     own = split_of_run(options.run, options.data, request.cli_overrides)
     with suppress(InputError):
         own = own or read_split(path.parent)  # `rcnn eval` leaves it beside its detections
-    sets = scored_sets(config, options.data, request.cli_overrides, own, findings, partial(_read, file.has_masks))
+    sets = sets_of_split(
+        options.split, config, options.data, request.cli_overrides, own, findings, partial(_read, file.has_masks)
+    )
     dataset = union([each.whole for each in sets])
     with_masks = file.has_masks and bool(dataset.images.sizes.all() and dataset.objects.masks.lengths.any())
     if file.has_masks and not with_masks:
@@ -47,7 +49,7 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
     findings.report()
     log.info(f"Scoring {counted(len(dataset.images), 'image')} of {dataset.source}.")
     scores = score_detections(dataset, results, limit, with_masks, options.official, options.threshold)
-    scored = {"model": path.name} | data_and_split(dataset, held_out=sets[0].split is not None)
+    scored = {"model": path.name} | data_and_split(dataset, sets[0].part)
     scores.figures.update(images_per_second=None, scored=scored)
     write_report(folder, scores)
     return scores.figures

@@ -15,7 +15,7 @@ from rcnn_cli.data.checks.pixel_range import warn_of_levels
 from rcnn_cli.data.dataset import Dataset, union
 from rcnn_cli.data.formats.coco_results import DETECTIONS, Results
 from rcnn_cli.data.read import labelled_as, read_checked
-from rcnn_cli.data.splits.assign import data_and_split, scored_sets
+from rcnn_cli.data.splits.assign import data_and_split, sets_of_split
 from rcnn_cli.data.splits.of_run import run_of, split_of_run
 from rcnn_cli.data.splits.split_file import SPLIT
 from rcnn_cli.evaluation.evaluate import PROPOSALS, evaluate, score_results, write_detections
@@ -25,6 +25,7 @@ from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import counted, log
 from rcnn_cli.metrics.coco import Figures
 from rcnn_cli.metrics.summary import Scores, unmet_expectations
+from rcnn_cli.model.own_parts import OwnParts
 from rcnn_cli.report.html import METRICS, REPORT, write_report
 from rcnn_cli.runtime.device import Hardware, start_runtime
 from rcnn_cli.weights.load import named_after
@@ -36,14 +37,14 @@ WRITTEN = (METRICS, REPORT, DETECTIONS, PROPOSALS, SPLIT)  # for each test set
 
 
 def score_model(
-    source: str | None, request: Request, options: ScoringOptions, hardware: Hardware, folder: Path
+    source: str | None, request: Request, options: ScoringOptions, hardware: Hardware, folder: Path, parts: OwnParts
 ) -> tuple[Figures, list[str]]:
     """The figures of all test sets together, with each one's under `datasets`; and the expectations not met."""
     weights = model_weights(source, request)
-    model = loaded_model(weights, request)
+    model = loaded_model(weights, request, parts)
     config, findings = model.config, Findings()
     own = split_of_run(weights.source, options.data, request.cli_overrides)
-    sets = scored_sets(config, options.data, request.cli_overrides, own, findings, read_checked)
+    sets = sets_of_split(options.split, config, options.data, request.cli_overrides, own, findings, read_checked)
     datasets = [_for_model(each.dataset, weights, config, findings) for each in sets]
     findings.report()
     key = "RETINANET.INFERENCE_TH" if config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
@@ -56,7 +57,7 @@ def score_model(
         into = folder / f"{place}-{Path(each.name).stem}" if len(sets) > 1 else folder
         with guard_outputs(into, WRITTEN):
             scores = evaluate(model, dataset, runtime, official=options.official, threshold=options.threshold)
-            _write(into, scores, weights, held_out=each.split is not None)
+            _write(into, scores, weights, each.part)
             figures[each.name] = scores.figures | {"file": str(write_detections(into, scores))}
             if each.split:  # so that these detections are scored on the same images later
                 each.split.write(into)
@@ -67,7 +68,7 @@ def score_model(
     if len(sets) == 1:
         return figures[sets[0].name], unmet
     together = _pooled(scored, config, options)
-    _write(folder, together, weights, held_out=False)
+    _write(folder, together, weights)
     return together.figures | {"file": str(write_detections(folder, scored[0])), "datasets": figures}, unmet
 
 
@@ -101,8 +102,8 @@ def _pooled(scored: list[Scores], config: Config, options: ScoringOptions) -> Sc
     return scores
 
 
-def _write(folder: Path, scores: Scores, weights: Weights, held_out: bool) -> None:
-    scores.figures["scored"] = {"model": _model_name(weights.source)} | data_and_split(scores.dataset, held_out)
+def _write(folder: Path, scores: Scores, weights: Weights, part: str = "") -> None:
+    scores.figures["scored"] = {"model": _model_name(weights.source)} | data_and_split(scores.dataset, part)
     write_report(folder, scores)
 
 

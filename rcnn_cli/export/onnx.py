@@ -15,13 +15,14 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.images.arrays import from_array
 from rcnn_cli.data.loading.collate import collate
-from rcnn_cli.data.loading.examples import SampleSpec, example_of
+from rcnn_cli.data.loading.examples import unlabelled_example
 from rcnn_cli.data.loading.transforms import padded
 from rcnn_cli.files.atomic import write_bytes
-from rcnn_cli.inference.runner import THRESHOLD, ImageDetections, InferenceRunner
+from rcnn_cli.inference.runner import THRESHOLD, InferenceRunner
 from rcnn_cli.messages import InputError, RunError, log
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.runtime.device import Runtime
+from rcnn_cli.structures import ImageDetections
 from rcnn_cli.weights.types import Classes
 
 SIZES = "any height and width"
@@ -91,7 +92,7 @@ def _check(graph: Any, model: Detector) -> tuple[float, float]:
     import onnx
     import onnxruntime
 
-    inference = InferenceRunner(model, Runtime(torch.device("cpu")), lowest_score=0)
+    runner = InferenceRunner(model, Runtime(torch.device("cpu")), lowest_score=0)
     config = model.config
     for constant in graph.graph.initializer:
         if constant.name.endswith(THRESHOLD):
@@ -100,13 +101,13 @@ def _check(graph: Any, model: Detector) -> tuple[float, float]:
     test = config.TEST
     errors = []
     for width, height in ((1.7, 1.3), (0.6, 0.8), (2.1, 0.7)):
-        picture = _blotches(round(width * test.SCALE) + 1, round(height * test.SCALE) + 1)
+        image = _blotches(round(width * test.SCALE) + 1, round(height * test.SCALE) + 1)
         if config.PIXEL_RANGE:
-            picture = np.interp(picture, (0, 255), config.PIXEL_RANGE).astype(np.float32)
-        example = example_of(from_array(picture, config.PIXEL_RANGE), SampleSpec(0, test.SCALE, test.MAX_SIZE), config)
+            image = np.interp(image, (0, 255), config.PIXEL_RANGE).astype(np.float32)
+        example = unlabelled_example(from_array(image, config.PIXEL_RANGE).image, config)
         canvas = padded(example.transform.size, config.pad_multiple).tolist()
-        ((ours,),) = inference([collate([example], (canvas[0], canvas[1]))])
-        errors.append(_errors(ours, session.run(None, {"image": picture})))
+        ((ours,),) = runner([collate([example], (canvas[0], canvas[1]))])
+        errors.append(_errors(ours, session.run(None, {"image": image})))
     box_error, score_error = np.max(errors, 0).tolist()
     return box_error, score_error
 
@@ -118,7 +119,7 @@ def _errors(ours: ImageDetections, theirs: list[Array]) -> tuple[float, float]:
     score_errors = np.abs(ours.scores[best, None] - scores)
     agree = (box_errors < 0.5) & (score_errors < 5e-3) & (ours.labels[best, None] == labels)
     if masks:
-        agree &= np.abs(ours.soft_masks[best, None] - masks[0]).mean((2, 3)) < 5e-3
+        agree &= np.abs(ours.extras["masks"][best, None] - masks[0]).mean((2, 3)) < 5e-3
     if not len(agree) or agree.any(1).mean() < 0.8:  # NMS may settle a close call the other way
         raise RunError(
             f"The ONNX model gives only {agree.any(1).sum()} of our {len(agree)} best detections, "

@@ -54,11 +54,10 @@ class _Network(nn.Module):
         self.model = model.fused_for_inference(torch.float32).with_kernels(Kernels(roi_align=_roi_align))
 
     def forward(self, pixels: Tensor, sizes: Tensor, original_sizes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
-        unused = [sizes] * (len(Batch._fields) - len(NETWORK_INPUTS))
-        found = self.model.detect(Batch(pixels, sizes, original_sizes, scales, *unused))
+        found = self.model.detect(Batch(pixels, sizes, original_sizes, scales))
         real = found.valid[0].nonzero()[:, 0]
-        outputs = (found.boxes, found.scores, found.labels, found.masks)
-        return tuple(output[0, real] for output in outputs[: len(output_names(self.model.config))])
+        outputs = found._asdict() | found.extras
+        return tuple(outputs[name][0, real] for name in output_names(self.model.config))
 
 
 def output_names(config: Config) -> list[str]:

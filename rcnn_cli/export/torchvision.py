@@ -101,6 +101,8 @@ def _require_expressible(config: Config) -> None:
     needed = {name: usual[name] for name in _AS_DEFAULT} | _COMMON
     needed |= _RETINA if config.RETINANET.RETINANET_ON else _FASTER | (_MASK if config.MODEL.MASK_ON else {})
     settings = flatten(config)
+    if not body_of(config).is_resnet:
+        needed["MODEL.CONV_BODY"] = "FPN.add_fpn_ResNet50_conv5_body"
     if different := [
         f"{name} is {settings[name]!r}, not {value!r}" for name, value in needed.items() if settings[name] != value
     ]:

@@ -1,28 +1,38 @@
-"""Grouping images into batches for inference."""
+"""Grouping images into batches for inference. Evaluation and prediction both do it here.
 
-from collections.abc import Iterator
+Padding changes what the network sees near the border, so only images with the very same canvas share a batch. An
+image's detections then do not depend on its batch-mates.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.loading.examples import SampleSpec
-from rcnn_cli.data.loading.sampler import BatchSpec
-from rcnn_cli.data.loading.transforms import padded, resize_transform
+from rcnn_cli.data.loading.transforms import padded
+
+T = TypeVar("T")
+Canvas = tuple[int, int]
 
 
-def inference_order(original_sizes: Array, config: Config, most_pixels: int) -> Iterator[BatchSpec]:
-    """Batches of one exact canvas each: padding changes what the network sees, so no image gets more than its own."""
-    test = config.TEST
-    canvases = padded(
-        resize_transform(original_sizes, test.SCALE, test.MAX_SIZE, config.conventions.resize).size, config.pad_multiple
-    )
-    alike: dict[tuple[int, int], list[SampleSpec]] = {}
-    for image, (width, height) in enumerate(canvases.tolist()):
-        alike.setdefault((width, height), []).append(SampleSpec(image, test.SCALE, test.MAX_SIZE))
-    for canvas, samples in alike.items():
-        step = images_at_once(canvas, most_pixels, config)
-        yield from (BatchSpec(tuple(samples[start : start + step]), canvas) for start in range(0, len(samples), step))
+def batches_by_canvas(
+    images: Iterable[tuple[T, Array]], config: Config, most_pixels: int, most_waiting: int = sys.maxsize
+) -> Iterator[tuple[Canvas, list[T]]]:
+    """Batches of `images`, each of which comes with its width and height after resizing.
 
-
-def images_at_once(canvas: tuple[int, int], most_pixels: int, config: Config) -> int:
+    A batch leaves as soon as it is full. When over `most_waiting` images wait, the fullest leaves as it is.
+    """
     most_images = 16 if config.FPN.FPN_ON else 2  # without a pyramid, one image's pooled RoIs are 200 million numbers
-    return max(1, min(most_images, most_pixels // (canvas[0] * canvas[1])))
+    groups: dict[Canvas, list[T]] = {}
+    waiting = 0
+    for image, size in images:
+        width, height = padded(size, config.pad_multiple).tolist()
+        groups.setdefault((width, height), []).append(image)
+        waiting += 1
+        is_full = len(groups[width, height]) >= min(most_images, most_pixels // (width * height))
+        if is_full or waiting > most_waiting:
+            canvas = (width, height) if is_full else max(groups, key=lambda each: len(groups[each]))
+            waiting -= len(groups[canvas])
+            yield canvas, groups.pop(canvas)
+    yield from groups.items()

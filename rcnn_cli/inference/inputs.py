@@ -20,15 +20,19 @@ class Page(NamedTuple):
     frame: int | None  # None for the only page of a file
 
 
-def find_pages(arguments: Sequence[str]) -> list[Page]:
-    """Each once, in order. Hidden files, and the images of an earlier prediction, are passed over."""
+def find_image_files(arguments: Sequence[str | Path]) -> list[Path]:
+    """Each once, in order. Hidden files, and the drawings of an earlier prediction, are passed over."""
     paths = [expand_home(argument) for argument in arguments]
     if missing := [path for path in paths if not os.path.exists(path)]:  # noqa: PTH110 (`Path.exists` can raise)
         raise InputError(f"There is no such image or folder: {first_few(missing)}.")
     found = dict.fromkeys(image for path in paths for image in (_images_under(path) if path.is_dir() else [path]))
     if not found:
         raise InputError(f"There are no images in {first_few(paths)}.")
-    return [page for path in found for page in _pages_of(path)]
+    return list(found)
+
+
+def find_pages(arguments: Sequence[str]) -> list[Page]:
+    return [page for path in find_image_files(arguments) for page in _pages_of(path)]
 
 
 def _pages_of(path: Path) -> list[Page]:

@@ -9,10 +9,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from rcnn_cli.data.formats.coco_results import DETECTIONS
+import msgspec
+import numpy as np
+
+from rcnn_cli.data.formats.coco_results import DETECTIONS, result_rows
 from rcnn_cli.files.atomic import write_json
 from rcnn_cli.inference.inputs import MARK, Page, sources_of
-from rcnn_cli.inference.predictor import Prediction, Predictor, Source
+from rcnn_cli.inference.prediction import Prediction
+from rcnn_cli.inference.predictor import Predictor
+from rcnn_cli.inference.sources import Source
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.progress import Progress
 from rcnn_cli.report.drawing import save_image
@@ -50,8 +55,8 @@ def predict_files(
                 drawing.append(pool.submit(_draw, found, source, folder / names[place]))
             while len(drawing) > 32:
                 drawing.popleft().result()
-        for picture in drawing:
-            picture.result()
+        for drawn in drawing:
+            drawn.result()
     damaged = list(dict.fromkeys(str(page.path) for place, page in enumerate(pages) if place not in rows))
     if not rows:
         raise InputError(f"No image could be read: {first_few(damaged)}.")
@@ -81,7 +86,7 @@ def _predictions(predictor: Predictor, pages: list[Page], threshold: float) -> I
             yield source
 
     with Progress("detecting", len(pages), "image") as progress:
-        for number, outcome in predictor.stream(sources(), threshold):
+        for number, outcome in predictor.outcomes(sources(), threshold):
             progress.advance()
             place, source = sent.pop(number)
             if isinstance(outcome, InputError):
@@ -105,23 +110,13 @@ def _warn_of_limit(predictor: Predictor, counts: list[int]) -> None:
 
 
 def _rows(found: Prediction, image_id: int, page: Page, predictor: Predictor) -> list[dict[str, Any]]:
-    rows = [
-        {
-            "image_id": image_id,
-            "file_name": str(page.path),
-            **({} if page.frame is None else {"frame": page.frame}),
-            "category_id": predictor.category_ids[label - 1],
-            "name": name,
-            "score": score,
-            "bbox": [x1, y1, x2 - x1, y2 - y1],
-        }
-        for (x1, y1, x2, y2), score, label, name in zip(
-            found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), found.names
-        )
+    """COCO's rows, each of which also names its file and its class."""
+    rows = result_rows(found.as_results(), [image_id], predictor.category_ids, np.array([found.size]))
+    place = {"image_id": image_id, "file_name": str(page.path)} | ({} if page.frame is None else {"frame": page.frame})
+    return [
+        place | {"category_id": row.category_id, "name": name} | msgspec.to_builtins(row)
+        for row, name in zip(rows, found.names)
     ]
-    for row, rle in zip(rows, found.rles()):
-        row["segmentation"] = rle
-    return rows
 
 
 def _draw(found: Prediction, source: Source, target: Path) -> None:

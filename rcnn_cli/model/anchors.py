@@ -12,10 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rcnn_cli.config.architectures import anchor_kind
 from rcnn_cli.config.conventions import Conventions, RetinaConventions
-from rcnn_cli.config.model_schema import RetinaNetConfig
-from rcnn_cli.config.schema import Config
+from rcnn_cli.config.model_schema import FpnConfig, RetinaNetConfig, RpnConfig
 
 _ROW = 1 << 14  # more cells than any row of a feature map has
 
@@ -36,29 +34,26 @@ class AnchorLevel(NamedTuple):
         return (pixels + self.stride - 1) // self.stride  # with no negative number, which ONNX would round up
 
 
-def anchor_levels(config: Config) -> list[AnchorLevel]:
-    fpn, by_size = config.FPN, config.conventions.anchors_by_size
-    numbers = range(fpn.RPN_MIN_LEVEL, fpn.RPN_MAX_LEVEL + 1)
-    if anchor_kind(config) == "RETINANET":
-        return [_retina_level(number, config.RETINANET, config.conventions.retina) for number in numbers]
-    if anchor_kind(config) == "RPN":
-        return [AnchorLevel(None, config.RPN.STRIDE, config.RPN.SIZES, config.RPN.ASPECT_RATIOS, by_size)]
+def single_level(options: RpnConfig, conventions: Conventions) -> list[AnchorLevel]:
+    """Faster R-CNN's own: every size and ratio on one map."""
+    return [AnchorLevel(None, options.STRIDE, options.SIZES, options.ASPECT_RATIOS, conventions.anchors_by_size)]
+
+
+def fpn_levels(options: FpnConfig, conventions: Conventions) -> list[AnchorLevel]:
+    """One size a level, which doubles as the stride does."""
+    ratios, by_size = options.RPN_ASPECT_RATIOS, conventions.anchors_by_size
     return [
-        AnchorLevel(number, 2**number, (fpn.RPN_ANCHOR_START_SIZE * 2**step,), fpn.RPN_ASPECT_RATIOS, by_size)
-        for step, number in enumerate(numbers)
+        AnchorLevel(number, 2**number, (options.RPN_ANCHOR_START_SIZE * 2**step,), ratios, by_size)
+        for step, number in enumerate(range(options.RPN_MIN_LEVEL, options.RPN_MAX_LEVEL + 1))
     ]
 
 
-def _retina_level(number: int, retina: RetinaNetConfig, conventions: RetinaConventions) -> AnchorLevel:
-    steps = retina.SCALES_PER_OCTAVE
-    sizes = [retina.ANCHOR_SCALE * 2**number * 2 ** (step / steps) for step in range(steps)]
+def retina_level(number: int, options: RetinaNetConfig, conventions: RetinaConventions) -> AnchorLevel:
+    """A few sizes, which fill the gap up to the next level's."""
+    steps = options.SCALES_PER_OCTAVE
+    sizes = [options.ANCHOR_SCALE * 2**number * 2 ** (step / steps) for step in range(steps)]
     whole = tuple(math.floor(size) if conventions.whole_sizes else size for size in sizes)
-    return AnchorLevel(number, 2**number, whole, retina.ASPECT_RATIOS, conventions.anchors_by_size)
-
-
-def field_side(config: Config) -> int:
-    """The side in pixels of Detectron's *field*, a square that holds any training image."""
-    return math.ceil(config.TRAIN.MAX_SIZE / config.FPN.COARSEST_STRIDE) * config.FPN.COARSEST_STRIDE
+    return AnchorLevel(number, 2**number, whole, options.ASPECT_RATIOS, conventions.anchors_by_size)
 
 
 def cell_anchors(level: AnchorLevel, conventions: Conventions) -> Tensor:
@@ -85,6 +80,8 @@ def _sides(size: float, ratio: float, stride: int, conventions: Conventions) -> 
 
 
 class AnchorPosition(NamedTuple):
+    """Where some anchors lie in the pyramid."""
+
     level: Tensor  # counted from the finest
     y: Tensor
     x: Tensor
@@ -93,17 +90,20 @@ class AnchorPosition(NamedTuple):
 
 @dataclass(frozen=True)
 class Anchors:
+    """All the anchors of one canvas."""
+
     boxes: Tensor  # [A, 4]
     maps: tuple[tuple[int, int], ...]  # rows and columns of each level
     anchors_per_cell: int
 
     @property
     def counts(self) -> list[int]:
+        """Anchors a level."""
         return [rows * columns * self.anchors_per_cell for rows, columns in self.maps]
 
     @cached_property
     def ids(self) -> Tensor:
-        """[A], a number for each place, the same on a canvas of any size."""
+        """[A], a number for each anchor that is the same on a canvas of any size, so padding changes no random draw."""
         device, step = self.boxes.device, len(self.maps) * self.anchors_per_cell
         y, x = (torch.arange(count, device=device) for count in self.maps[0])
         cells = ((y[:, None] * _ROW + x) * step)[..., None]
@@ -123,11 +123,11 @@ class AnchorGrid(nn.Module):
 
     cells: Tensor  # [levels, anchors_per_cell, 4]
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, levels: list[AnchorLevel], conventions: Conventions) -> None:
         super().__init__()
-        self.levels = anchor_levels(config)
-        self.stride_from_map = config.conventions.stride_from_map
-        cells = torch.stack([cell_anchors(level, config.conventions) for level in self.levels])
+        self.levels = levels
+        self.stride_from_map = conventions.stride_from_map
+        cells = torch.stack([cell_anchors(level, conventions) for level in self.levels])
         self.anchors_per_cell = cells.shape[1]
         self.register_buffer("cells", cells, persistent=False)
 

@@ -1,5 +1,6 @@
-"""The detector that a config describes."""
+"""From a config to a detector. This is the one place that knows which keys make which part."""
 
+import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -7,23 +8,171 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from rcnn_cli.config.architectures import BOX_HEADS, MASK_HEADS, OWN_BODY, anchor_kind, body_of, pyramid_levels
 from rcnn_cli.config.schema import Config
 from rcnn_cli.config.validate import require_model
+from rcnn_cli.messages import InputError
+from rcnn_cli.model.anchors import AnchorGrid, AnchorLevel, fpn_levels, retina_level, single_level
+from rcnn_cli.model.backbone.fpn import Fpn, LastMap, Neck
+from rcnn_cli.model.backbone.interface import AdaptedBackbone, Backbone
+from rcnn_cli.model.backbone.resnet import ResNet, ResNetDesign
+from rcnn_cli.model.backbone.simple_pyramid import SimplePyramid
+from rcnn_cli.model.backbone.timm import TimmBackbone
 from rcnn_cli.model.detector import Detector
-from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnOnly
+from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnOnly, StoredProposals
+from rcnn_cli.model.layers import conv_stack, msra, normal, xavier
+from rcnn_cli.model.own_parts import NO_OWN_PARTS, OwnParts
 from rcnn_cli.model.retinanet import RetinaNet
+from rcnn_cli.model.roi_heads.box_head import BoxHead, FcTrunk, Res5Trunk
+from rcnn_cli.model.roi_heads.mask_head import MaskHead
+from rcnn_cli.model.roi_heads.pooler import Pooler
+from rcnn_cli.model.rpn.head import Rpn
+from rcnn_cli.model.rpn.proposals import ProposalRules
+from rcnn_cli.model.rpn.targets import AnchorRules
+from rcnn_cli.model.seeding import seeded
+from rcnn_cli.ops.nms import suppression_limit
 
 
-class _WithoutDraws(TorchFunctionMode):
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_draw = func in (torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_)
-        return None if is_draw else func(*args, **kwargs or {})
-
-
-def build_detector(config: Config, initialise: bool = True) -> Detector:
+def build_detector(config: Config, own: OwnParts = NO_OWN_PARTS, initialise: bool = True) -> Detector:
     """With initial weights that depend on `RNG_SEED` alone. One that is about to be loaded need not `initialise`."""
     require_model(config)
     kind = RetinaNet if config.RETINANET.RETINANET_ON else RpnOnly if config.MODEL.RPN_ONLY else FasterRcnn
-    with torch.random.fork_rng(devices=[]), nullcontext() if initialise else _WithoutDraws():
-        torch.default_generator.manual_seed(config.RNG_SEED)
-        return kind(config)
+    if own.detector and not (isinstance(own.detector, type) and issubclass(own.detector, kind)):
+        raise InputError(f"The config describes a {kind.__name__}, so `detector` must be a subclass of that.")
+    # Others' code may draw tensors that are not weights, and that loading would leave as they are.
+    skips_draws = not initialise and not own.detector and body_of(config).is_resnet
+    with seeded(config.RNG_SEED), _WithoutDraws() if skips_draws else nullcontext():
+        body = build_backbone(config, own.backbone)
+        fpn = build_neck(config, body)
+        if config.TRAIN.FREEZE_CONV_BODY:
+            body.requires_grad_(False)
+            fpn.requires_grad_(False)
+        return (own.detector or kind)(config=config, body=body, fpn=fpn, **_heads(config, fpn.channels))
+
+
+def build_backbone(config: Config, own: AdaptedBackbone | None = None) -> Backbone:
+    body = body_of(config)
+    if (own is None) == (config.MODEL.CONV_BODY == OWN_BODY):
+        raise InputError(
+            f"MODEL.CONV_BODY is {config.MODEL.CONV_BODY}, so the model takes no `backbone` from Python."
+            if own
+            else f"MODEL.CONV_BODY is {OWN_BODY}, so the model needs its `backbone`, which only Python can pass."
+        )
+    if own is not None:
+        return copy.deepcopy(own)  # training must not change the caller's module
+    if body.timm_name:
+        return TimmBackbone.create(body.timm_name).freeze(config.TRAIN.FREEZE_AT)
+    return ResNet(resnet_design(config), body.last_stage, config.TRAIN.FREEZE_AT)
+
+
+def resnet_design(config: Config) -> ResNetDesign:
+    return ResNetDesign(body_of(config).depth, config.RESNETS, config.GROUP_NORM)
+
+
+def build_neck(config: Config, body: Backbone) -> Neck:
+    if not config.FPN.FPN_ON:
+        return LastMap(body.channels[-1])
+    levels, norm = pyramid_levels(config), config.GROUP_NORM if config.FPN.USE_GN else None
+    if len(set(body.strides)) == 1 or max(body.strides) < 32:
+        return SimplePyramid(body.channels[-1], body.strides[-1], levels, config.FPN.DIM, norm)
+    return Fpn(body.channels, body.strides, levels, config.FPN, norm, config.conventions.retina.p6_from_pyramid)
+
+
+def _heads(config: Config, channels: int) -> dict[str, Any]:
+    """The rest of the detector's arguments."""
+    if config.RETINANET.RETINANET_ON:
+        return {"grid": anchor_grid(config), "anchor_rules": anchor_rules(config)}
+    rpn = StoredProposals(config.conventions.offset) if config.stored_proposals else build_rpn(config, channels)
+    if config.MODEL.RPN_ONLY:
+        return {"rpn": rpn}
+    box_head = build_box_head(config, channels)
+    mask_head = build_mask_head(config, channels, box_head) if config.MODEL.MASK_ON else None
+    return {"rpn": rpn, "box_head": box_head, "mask_head": mask_head}
+
+
+def anchor_levels(config: Config) -> list[AnchorLevel]:
+    match anchor_kind(config):
+        case "RPN":
+            return single_level(config.RPN, config.conventions)
+        case "FPN":
+            return fpn_levels(config.FPN, config.conventions)
+        case "RETINANET":
+            numbers = range(config.FPN.RPN_MIN_LEVEL, config.FPN.RPN_MAX_LEVEL + 1)
+            return [retina_level(number, config.RETINANET, config.conventions.retina) for number in numbers]
+
+
+def anchor_grid(config: Config) -> AnchorGrid:
+    return AnchorGrid(anchor_levels(config), config.conventions)
+
+
+def anchor_rules(config: Config) -> AnchorRules:
+    train, retina, offset = config.TRAIN, config.RETINANET, config.conventions.offset
+    if not retina.RETINANET_ON:
+        return AnchorRules(train.RPN_POSITIVE_OVERLAP, train.RPN_NEGATIVE_OVERLAP, train.RPN_STRADDLE_THRESH, offset)
+    weakest = retina.NEGATIVE_OVERLAP if config.conventions.retina.resets_weak_matches else 0
+    return AnchorRules(retina.POSITIVE_OVERLAP, retina.NEGATIVE_OVERLAP, -1, offset, weakest)
+
+
+def proposal_rules(config: Config, training: bool) -> ProposalRules:
+    conventions, limits = config.conventions, config.TRAIN if training else config.TEST
+    after_nms = limits.RPN_POST_NMS_TOP_N
+    if training and conventions.shared_proposals and config.FPN.FPN_ON:
+        # Detectron lets a GPU's images compete for this many. Here each has its share, whatever its batch-mates.
+        after_nms = max(1, after_nms // min(config.TRAIN.IMS_PER_BATCH, 2))
+    return ProposalRules(
+        before_nms=limits.RPN_PRE_NMS_TOP_N,
+        after_nms=after_nms,
+        nms_iou=suppression_limit(limits.RPN_NMS_THRESH, conventions),
+        min_side=max(limits.RPN_MIN_SIZE, conventions.smallest_proposal),
+        clip_to_canvas=not training and conventions.test_in_padding,
+        max_log_growth=config.BBOX_XFORM_CLIP,
+        offset=conventions.offset,
+    )
+
+
+def build_rpn(config: Config, channels: int) -> Rpn:
+    in_training, in_testing = proposal_rules(config, training=True), proposal_rules(config, training=False)
+    grid, rules = anchor_grid(config), anchor_rules(config)
+    return Rpn(channels, grid, rules, in_training, in_testing, config.TRAIN, config.conventions)
+
+
+def build_pooler(config: Config, for_masks: bool = False) -> Pooler:
+    finest_stride = 2**config.FPN.ROI_MIN_LEVEL if config.FPN.FPN_ON else body_of(config).stride
+    return Pooler(config.MRCNN if for_masks else config.FAST_RCNN, config.FPN, finest_stride, config.conventions)
+
+
+def build_box_head(config: Config, channels: int) -> BoxHead:
+    options, conventions = config.FAST_RCNN, config.conventions
+    kind = BOX_HEADS[options.ROI_BOX_HEAD]
+    trunk: FcTrunk | Res5Trunk
+    if kind.is_res5:
+        trunk = Res5Trunk(resnet_design(config), options)
+    else:
+        convs = options.NUM_STACKED_CONVS if kind.convs is None else kind.convs
+        norm = config.GROUP_NORM if kind.group_norm else None
+        trunk = FcTrunk(channels, options, convs, norm, None if conventions.torch_head_init else xavier)
+    pool = build_pooler(config)
+    return BoxHead(pool, trunk, config.MODEL, config.TRAIN, config.TEST, conventions, config.BBOX_XFORM_CLIP)
+
+
+def build_mask_head(config: Config, channels: int, box_head: BoxHead) -> MaskHead:
+    options = config.MRCNN
+    kind = MASK_HEADS[options.ROI_MASK_HEAD]
+    init = msra if options.CONV_INIT == "MSRAFill" else normal(0.001)
+    if kind.is_res5:
+        assert isinstance(box_head.trunk, Res5Trunk)
+        # A method and not the module, whose weights would then be stored under two names.
+        pool, convs, width = box_head.pool, box_head.trunk.res5.__call__, box_head.trunk.channels
+    else:
+        pool, width = build_pooler(config, for_masks=True), options.CONV_HEAD_DIM or options.DIM_REDUCED
+        norm = config.GROUP_NORM if kind.group_norm else None
+        convs = conv_stack(channels, width, kind.convs or 0, norm, init, options.DILATION)
+    return MaskHead(pool, convs, width, config.MODEL.NUM_CLASSES, init, options, config.TRAIN, config.conventions)
+
+
+class _WithoutDraws(TorchFunctionMode):
+    """Leaves new weights uninitialised, which saves time when they are about to be loaded."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_draw = func in (torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_)
+        return None if is_draw else func(*args, **kwargs or {})

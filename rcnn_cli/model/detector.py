@@ -1,54 +1,85 @@
-"""What every detector has: a backbone that turns images into feature maps, `losses` to learn by, and `detect`."""
+"""What every detector has: a backbone and a neck that make feature maps, `losses` to learn by, and `detect`."""
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Self
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rcnn_cli.config.architectures import body_of
 from rcnn_cli.config.schema import Config
-from rcnn_cli.model.backbone.fpn import Fpn, LastStage
-from rcnn_cli.model.backbone.resnet import ResNet, stage_channels
+from rcnn_cli.model.backbone.fpn import Neck
+from rcnn_cli.model.backbone.interface import Backbone
 from rcnn_cli.model.layers import Conv, KernelModule
 from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.ops.pyramid import Pyramid
 from rcnn_cli.structures import Batch, Detections
 
+BODY = ("body.", "box_head.trunk.res5.")  # the names of the layers that a classifier's weights fill
+
+
+class ParameterGroup(NamedTuple):
+    parameters: Iterable[nn.Parameter]
+    lr_factor: float  # on the schedule's learning rate
+    weight_decay: float
+
 
 class Detector(KernelModule, ABC):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, body: Backbone, fpn: Neck) -> None:
         super().__init__()
-        self.config, self.body = config, ResNet(config)
-        self.fpn = Fpn(config) if config.FPN.FPN_ON else LastStage(stage_channels(config, body_of(config).last_stage))
-        if config.TRAIN.FREEZE_CONV_BODY:
-            self.requires_grad_(False)
+        self.config, self.body, self.fpn = config, body, fpn
 
     def features(self, batch: Batch) -> list[Tensor]:
+        """The maps that the heads read, the finest first."""
         maps: list[Tensor] = self.fpn(self.body(batch.pixels))
         return maps
 
     def pyramid(self, batch: Batch) -> Pyramid:
-        """The same maps, for stages that read them at places of their own choosing."""
+        """The same maps, ready for RoIAlign."""
         return Pyramid(self.features(batch))
 
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """Each term by name, averaged over the batch's groups of `TRAIN.IMS_PER_BATCH` images."""
+        """Each term by name, averaged over the batch. Training minimises their sum, and logs each of them."""
 
     @abstractmethod
     def detect(self, batch: Batch) -> Detections: ...
 
+    def forward(self, batch: Batch) -> Detections:
+        return self.detect(batch)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """How fast each parameter learns, and how it decays. One that is in several groups follows the last."""
+        solver, conventions = self.config.SOLVER, self.config.conventions
+
+        def named(start: tuple[str, ...] = ("",), end: str = "") -> list[nn.Parameter]:
+            return [each for name, each in self.named_parameters() if name.startswith(start) and name.endswith(end)]
+
+        body = set(named(BODY))
+        norms = [layer.weight for layer in self.modules() if isinstance(layer, nn.GroupNorm) and layer.affine]
+        return [
+            ParameterGroup(named(BODY), solver.BODY_LR_FACTOR, solver.WEIGHT_DECAY),
+            ParameterGroup([each for each in named() if each not in body], 1, solver.WEIGHT_DECAY),
+            ParameterGroup(norms, 1, solver.WEIGHT_DECAY_GN),
+            ParameterGroup(named(end=".bias"), conventions.bias_rate, solver.WEIGHT_DECAY * conventions.bias_decay),
+            ParameterGroup(self.body.undecayed_parameters(), solver.BODY_LR_FACTOR, 0),
+        ]
+
     def with_kernels(self, kernels: Kernels) -> Self:
+        """Have every part call `kernels`, which may be faster than the plain ones."""
         for part in self.modules():
             if isinstance(part, KernelModule):
                 part.kernels = kernels
         return self
 
     def fused_for_inference(self, dtype: torch.dtype) -> Self:
-        """A copy for inference alone, whose weights are already folded and of the type that it will be fed."""
-        model = copy.deepcopy(self).requires_grad_(False)
+        """A copy that no longer learns, whose convolutions have their norms folded in and are of `dtype`.
+
+        It shares this model's forward hooks, those that are added later too.
+        """
+        hooks = [each for part in self.modules() for name, each in vars(part).items() if name.startswith("_forward_")]
+        model = copy.deepcopy(self, {id(each): each for each in hooks}).requires_grad_(False).eval()
         for layer in model.modules():
             if isinstance(layer, Conv):
                 layer.fuse(dtype)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rcnn_cli.config.model_schema import GroupNormConfig
 from rcnn_cli.messages import InputError
 from rcnn_cli.ops.conv import Geometry, Layer, finish, fold
-from rcnn_cli.ops.kernels import Kernels
+from rcnn_cli.ops.kernels import PLAIN
 
 Init = Callable[[Tensor], object]
 Norm = GroupNormConfig | Literal["frozen"] | None
@@ -23,16 +23,25 @@ Norm = GroupNormConfig | Literal["frozen"] | None
 class KernelModule(nn.Module):
     """A module that calls kernels. `Detector.with_kernels` swaps in faster ones."""
 
-    kernels = Kernels()
+    kernels = PLAIN
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a forward hook waits on `module` or inside it.
+
+    A part's faster form reads its layers' weights without calling the layers, so a hooked part runs its plain form.
+    """
+    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
 
 
 def xavier(weight: Tensor) -> None:
-    """Caffe2's, which goes by the inputs alone."""
+    """Xavier initialisation as Caffe2 has it, scaled by the fan-in alone."""
     bound = math.sqrt(3 / weight[0].numel())
     nn.init.uniform_(weight, -bound, bound)
 
 
 def msra(weight: Tensor) -> None:
+    """He initialisation, scaled by the fan-out."""
     nn.init.normal_(weight, std=math.sqrt(2 * weight.shape[1] / weight.numel()))
 
 
@@ -88,11 +97,9 @@ class Conv(KernelModule):
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         weight = self.folded_weight(x.dtype)
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        if (norm := self.norm) is None:
+        if self.norm is None:
             return self.kernels.conv(x, weight, bias, self.geometry, skip, self.relu)
-        y = self.kernels.conv(x, weight, None, self.geometry, None, False)
-        y = F.group_norm(y, norm.num_groups, norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.eps)
-        return finish(y, skip, self.relu)
+        return finish(self.norm(self.kernels.conv(x, weight, None, self.geometry, None, False)), skip, self.relu)
 
     def fuse(self, dtype: torch.dtype) -> None:
         """Fold and convert once and for all, for a model that will learn no more."""
@@ -100,12 +107,17 @@ class Conv(KernelModule):
         self.scale = None
 
 
-def _group_norm(channels: int, options: GroupNormConfig) -> nn.GroupNorm:
+class GroupNorm(nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.group_norm(input, self.num_groups, self.weight.to(input.dtype), self.bias.to(input.dtype), self.eps)
+
+
+def _group_norm(channels: int, options: GroupNormConfig) -> GroupNorm:
     key = "NUM_GROUPS" if options.NUM_GROUPS > 0 else "DIM_PER_GP"
     divisor = getattr(options, key)
     if channels % divisor:
         raise InputError(f"GROUP_NORM.{key} ({divisor}) must divide every layer's channels, and one has {channels}.")
-    return nn.GroupNorm(divisor if key == "NUM_GROUPS" else channels // divisor, channels, options.EPSILON)
+    return GroupNorm(divisor if key == "NUM_GROUPS" else channels // divisor, channels, options.EPSILON)
 
 
 class Linear(KernelModule):
@@ -122,6 +134,24 @@ class Linear(KernelModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
+
+
+class Upsample(KernelModule):
+    """A 2x2 transposed convolution of stride 2, which doubles a map's height and width."""
+
+    def __init__(self, inputs: int, outputs: int, init: Init) -> None:
+        super().__init__()
+        layer = nn.ConvTranspose2d(inputs, outputs, 2, stride=2)
+        init(layer.weight)
+        self.weight, self.bias = layer.weight, nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv_transpose2d(x, self.weight.to(x.dtype), self.bias.to(x.dtype), stride=2)
+
+    def as_product(self, x: Tensor) -> Tensor:
+        """The same numbers from one matrix product, which turns each cell into four: [N, H, W, 2 * 2 * outputs]."""
+        matrix = self.weight.permute(2, 3, 1, 0).flatten(0, 2).to(x.dtype)
+        return self.kernels.linear(x.permute(0, 2, 3, 1), matrix, self.bias.repeat(4).to(x.dtype))
 
 
 def conv_stack(inputs: int, width: int, count: int, norm: Norm, init: Init, dilation: int = 1) -> nn.Sequential:

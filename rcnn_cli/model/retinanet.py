@@ -7,16 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rcnn_cli.config.conventions import RetinaConventions
 from rcnn_cli.config.schema import Config
 from rcnn_cli.model.anchors import AnchorGrid, Anchors
+from rcnn_cli.model.backbone.fpn import Neck
+from rcnn_cli.model.backbone.interface import Backbone
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.layers import Conv, by_anchor, conv_stack, normal
 from rcnn_cli.model.losses import box_loss, group_mean
 from rcnn_cli.model.roi_heads.postprocess import best_detections
 from rcnn_cli.model.rpn.proposals import best_of_each_level
-from rcnn_cli.model.rpn.targets import label_anchors, resized_gt_boxes
+from rcnn_cli.model.rpn.targets import AnchorRules, label_anchors, resized_gt_boxes
 from rcnn_cli.ops import boxes as box_ops
-from rcnn_cli.ops.kernels import Match
+from rcnn_cli.ops.kernels import PLAIN, Kernels
 from rcnn_cli.ops.nms import suppression_limit
 from rcnn_cli.structures import Batch, Detections
 
@@ -28,29 +31,31 @@ class RetinaTargets(NamedTuple):
     positives: Tensor  # [B], what the losses are divided by
 
 
-def retina_targets(anchors: Anchors, batch: Batch, config: Config, match: Match) -> RetinaTargets:
+def retina_targets(
+    anchors: Anchors, batch: Batch, rules: AnchorRules, conventions: RetinaConventions, kernels: Kernels = PLAIN
+) -> RetinaTargets:
     """RetinaNet section 4.1: no sampling, since the focal loss discounts the easy negatives."""
-    gt_boxes = resized_gt_boxes(batch, config)
+    gt_boxes = resized_gt_boxes(batch, rules.offset)
     positive, negative, trained_positive, matches = label_anchors(
-        anchors.boxes, gt_boxes, batch.gt_valid, batch.sizes, config, match
+        anchors.boxes, gt_boxes, batch.gt_valid, batch.sizes, rules, kernels
     )
     return RetinaTargets(
         labels=torch.where(trained_positive, batch.gt_labels.gather(1, matches.gt_index), 0),
         counted=positive | negative,
         deltas=box_ops.encode(anchors.boxes, box_ops.take(gt_boxes, matches.gt_index)),
-        positives=positive.sum(1) + config.conventions.retina.extra_count,
+        positives=positive.sum(1) + conventions.extra_count,
     )
 
 
 class RetinaNet(Detector):
     score_threshold: Tensor  # a buffer, so that it has a name in an exported graph
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, body: Backbone, fpn: Neck, grid: AnchorGrid, anchor_rules: AnchorRules) -> None:
+        super().__init__(config, body, fpn)
         options = config.RETINANET
         width = self.fpn.channels
         init = normal(0.01)
-        self.grid = AnchorGrid(config)
+        self.grid, self.anchor_rules = grid, anchor_rules
         self.class_count = config.MODEL.NUM_CLASSES - 1  # the background has no logit
         self.box_count = self.class_count if options.CLASS_SPECIFIC_BBOX else 1
         tower = partial(conv_stack, width, width, options.NUM_CONVS, None, init)
@@ -62,7 +67,7 @@ class RetinaNet(Detector):
         # Starting every score low keeps the background from swamping the first steps (section 3.3).
         nn.init.constant_(self.classes.get_parameter("bias"), -math.log(1 / options.PRIOR_PROB - 1))
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Logits [B, A, K - 1] and deltas [B, A, 1 or K - 1, 4]."""
         logits, deltas = [], []
         for level in self.features(batch):
@@ -73,8 +78,9 @@ class RetinaNet(Detector):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         config, options = self.config, self.config.RETINANET
-        targets = retina_targets(self.grid(*batch.pixels.shape[2:]), batch, config, self.kernels.match)
-        logits, deltas = self(batch)
+        anchors = self.grid(*batch.pixels.shape[2:])
+        targets = retina_targets(anchors, batch, self.anchor_rules, config.conventions.retina, self.kernels)
+        logits, deltas = self.predict(batch)
         deltas = box_ops.take(deltas, (targets.labels - 1).clamp(0, self.box_count - 1)[..., None])[:, :, 0].float()
         classes = self.kernels.focal_loss(
             logits, targets.labels, targets.counted, options.LOSS_ALPHA, options.LOSS_GAMMA
@@ -87,7 +93,7 @@ class RetinaNet(Detector):
         }
 
     def detect(self, batch: Batch) -> Detections:
-        logits, deltas = self(batch)
+        logits, deltas = self.predict(batch)
         return self.select(logits, deltas, batch)
 
     def select(self, logits: Tensor, deltas: Tensor, batch: Batch) -> Detections:
@@ -101,11 +107,14 @@ class RetinaNet(Detector):
         deltas = box_ops.take(deltas.flatten(1, 2), chosen * self.box_count + classes.clamp(max=self.box_count - 1))
         boxes = box_ops.decode(anchors.boxes[chosen], deltas.float(), config.BBOX_XFORM_CLIP)
         boxes = box_ops.rescale(boxes, 1 / batch.scales[:, None], conventions.offset)
-        boxes = box_ops.clip(boxes, batch.original_sizes[:, None], conventions.offset)
+        uncut, boxes = boxes, box_ops.clip(boxes, batch.original_sizes[:, None], conventions.offset)
 
-        apart = (
-            boxes + (classes * (batch.original_sizes.amax(1, keepdim=True) + 1))[..., None]
-        )  # no two classes overlap
+        # One NMS serves all classes once each class's boxes are moved to a region of their own.
+        side = batch.original_sizes.amax(1)[:, None, None]
+        if conventions.retina.clips_before_nms:
+            apart = boxes + classes[..., None] * (side + 1)
+        else:
+            apart = uncut.clamp(-side, 2 * side) + classes[..., None] * (3 * side + 1)
         kept = self.kernels.nms(apart, passes & (scores > 0), suppression_limit(config.TEST.NMS, conventions))
         top_score = scores[:, 0]
         scores = torch.where(kept, scores, 0)

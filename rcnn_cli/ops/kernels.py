@@ -21,9 +21,9 @@ RoIAlign = Callable[[Pyramid, Tensor, Tensor, int, int], Tensor]
 
 
 class Kernels(NamedTuple):
-    """By default the twins, which are plain PyTorch and run on any device."""
+    """By default the references, which are plain PyTorch and run on any device."""
 
-    stage: Stage | None = None  # its twin is the blocks themselves
+    stage: Stage | None = None  # its reference is the blocks themselves
     lateral: Lateral = conv.lateral
     max_pool: Callable[[Tensor], Tensor] = conv.max_pool
     focal_loss: FocalLoss = focal_loss.focal_loss
@@ -37,3 +37,6 @@ class Kernels(NamedTuple):
 
     def __deepcopy__(self, memo: object) -> "Kernels":
         return self
+
+
+PLAIN = Kernels()

@@ -1,19 +1,25 @@
 """Results that the host reads a step late, so that a GPU never waits for it."""
 
+from typing import Generic, TypeVar
+
 import torch
-from torch import Tensor
+
+from rcnn_cli.structures import map_tensors, tensors_of
+
+T = TypeVar("T")
 
 
-class AsyncCopy:
+class AsyncCopy(Generic[T]):
     """Tensors on their way to the host. Reading them after the next step is queued keeps the GPU busy meanwhile."""
 
-    def __init__(self, *tensors: Tensor) -> None:
-        self.arrival = torch.cuda.Event() if tensors[0].is_cuda else None
-        self.tensors = [tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True) for tensor in tensors]
+    def __init__(self, nested: T) -> None:
+        is_cuda = tensors_of(nested)[0].is_cuda
+        self.arrival = torch.cuda.Event() if is_cuda else None
+        self.copy = map_tensors(lambda tensor: tensor.to("cpu", non_blocking=is_cuda, copy=True), nested)
         if self.arrival is not None:
             self.arrival.record()
 
-    def read(self) -> list[Tensor]:
+    def read(self) -> T:
         if self.arrival is not None:
             self.arrival.synchronize()
-        return self.tensors
+        return self.copy

@@ -9,36 +9,34 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from rcnn_cli.messages import first_line, log
 from rcnn_cli.runtime.out_of_memory import out_of_memory_or_raise
-from rcnn_cli.structures import Batch
+from rcnn_cli.structures import Batch, map_tensors, tensors_of, with_tensors
 
 T = TypeVar("T")
-Outputs = tuple[Tensor, ...]
-Function = Callable[[Batch], Outputs]
-Shapes = tuple[torch.Size, ...]
+Signature = tuple[object, ...]  # the shapes and types of a batch's tensors, which a graph is captured for
 MAX_GRAPHS = 128  # of one function; further shapes run eagerly
 
 
-class _Captured(NamedTuple):
+class _Captured(NamedTuple, Generic[T]):
     graph: torch.cuda.CUDAGraph
-    inputs: Batch
-    outputs: Outputs
+    inputs: list[Tensor]
+    outputs: T
 
-    def replay(self, batch: Batch) -> Outputs:
-        for dtype in {tensor.dtype for tensor in batch if tensor.numel()}:  # one launch copies all of a type
-            places, values = ([each for each in side if each.dtype == dtype] for side in (self.inputs, batch))
+    def replay(self, inputs: list[Tensor]) -> T:
+        for dtype in {tensor.dtype for tensor in inputs if tensor.numel()}:  # one launch copies all of a type
+            places, values = ([each for each in side if each.dtype == dtype] for side in (self.inputs, inputs))
             torch._foreach_copy_(places, values)
         self.graph.replay()
         return self.outputs
 
 
-class Graphs:
+class Graphs(Generic[T]):
     """Calls and captures `function` the first time that it sees a set of shapes, and replays it from then on.
 
     That first call does whatever cannot be captured, such as compiling. Capturing runs no kernel, so a function that
@@ -46,29 +44,34 @@ class Graphs:
     will write over it. Callers must take turns, which `Runtime.active` sees to.
     """
 
-    def __init__(self, function: Function, device: torch.device) -> None:
-        self.function = function
-        self.captured: dict[Shapes, _Captured] = {}
-        self.failed: set[Shapes] = set()
-        self.short_of_memory: set[Shapes] = set()
-        self.storage: dict[str, Tensor] = {}
+    def __init__(
+        self, function: Callable[[Batch], T], device: torch.device, is_bypassed: Callable[[], bool] = lambda: False
+    ) -> None:
+        self.function, self.is_bypassed = function, is_bypassed
+        self.captured: dict[Signature, _Captured[T]] = {}
+        self.failed: set[Signature] = set()
+        self.short_of_memory: set[Signature] = set()
+        self.storage: dict[tuple[int, torch.dtype], Tensor] = {}
         self.pool = _POOLS.get(device) or _POOLS.setdefault(device, _Pool(device))
         self.pool.users.add(self)
 
-    def __call__(self, batch: Batch) -> Outputs:
-        shapes = tuple(tensor.shape for tensor in batch)
+    def __call__(self, batch: Batch) -> T:
+        if self.is_bypassed():
+            return self.function(batch)
+        inputs = tensors_of(batch)
+        shapes = (*batch.extras, *((tensor.shape, tensor.dtype) for tensor in inputs))
         with self.pool.in_order():
             if shapes in self.captured:
-                return _copies(self.captured[shapes].replay(batch))
+                return _copies(self.captured[shapes].replay(inputs))
             outputs = _copies(self.pool.run(self.function, batch))
             if shapes not in self.failed and len(self.captured) < MAX_GRAPHS:
                 self._capture(batch, shapes)
             return outputs
 
-    def _capture(self, batch: Batch, shapes: Shapes) -> None:
+    def _capture(self, batch: Batch, shapes: Signature) -> None:
         try:
-            inputs = Batch(*map(self._place_for, batch._fields, batch))
-            graph, outputs = self.pool.capture(lambda: self.function(inputs))
+            inputs = [self._place_for(index, tensor) for index, tensor in enumerate(tensors_of(batch))]
+            graph, outputs = self.pool.capture(lambda: self.function(with_tensors(batch, inputs)))
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) and shapes not in self.short_of_memory:
                 self.short_of_memory.add(shapes)  # it may fit once the pool is empty
@@ -80,16 +83,17 @@ class Graphs:
         else:
             self.captured[shapes] = _Captured(graph, inputs, outputs)
 
-    def _place_for(self, name: str, tensor: Tensor) -> Tensor:
+    def _place_for(self, index: int, tensor: Tensor) -> Tensor:
         """Graphs run one at a time, so their inputs can share memory."""
-        if name not in self.storage or len(self.storage[name]) < tensor.numel():
-            self.storage[name] = tensor.new_zeros(tensor.numel())
-        return self.storage[name].as_strided(tensor.shape, tensor.stride())
+        key = index, tensor.dtype
+        if key not in self.storage or len(self.storage[key]) < tensor.numel():
+            self.storage[key] = tensor.new_zeros(tensor.numel())
+        return self.storage[key].as_strided(tensor.shape, tensor.stride())
 
 
-def _copies(outputs: Outputs) -> Outputs:
+def _copies(outputs: T) -> T:
     """Outside the pool, where the next graph cannot write over them."""
-    return tuple(output.clone() for output in outputs)
+    return map_tensors(Tensor.clone, outputs)
 
 
 class _Pool:
@@ -99,7 +103,7 @@ class _Pool:
         self.device = device
         # PyTorch hands out the same few streams of each priority in turn. Other code hardly ever asks for this one.
         self.stream = torch.cuda.Stream(device, priority=-2)
-        self.users: weakref.WeakSet[Graphs] = weakref.WeakSet()
+        self.users: weakref.WeakSet[Graphs[Any]] = weakref.WeakSet()
         self.handle = torch.cuda.graph_pool_handle()
         self.keeper: torch.cuda.CUDAGraph | None = None  # PyTorch retires a pool that has no graph
         self.most_pixels = 0
@@ -122,7 +126,7 @@ class _Pool:
         finally:
             self.stream.wait_stream(callers)
 
-    def run(self, function: Function, batch: Batch) -> Outputs:
+    def run(self, function: Callable[[Batch], T], batch: Batch) -> T:
         """Eagerly, but in the pool's memory and on its stream, for which libraries then set themselves up."""
         # Small tensors fit into the blocks that large ones have left, but not the reverse. So the largest go first.
         if batch.pixels.numel() > self.most_pixels > 0:

@@ -1,21 +1,26 @@
 """Where and how the model runs: the device, the precision, and which faster paths are laid over the plain one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
+from torch import nn
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.loading.to_device import ToDevice
 from rcnn_cli.messages import InputError, counted, log
+from rcnn_cli.model.layers import is_hooked
 from rcnn_cli.ops.kernels import Kernels
-from rcnn_cli.runtime.cuda_graphs import Function, Graphs
+from rcnn_cli.runtime.cuda_graphs import Graphs
 from rcnn_cli.runtime.fast_paths import cpu_fast_paths, gpu_fast_paths, kernels_with
 from rcnn_cli.runtime.find_device import choose_device
 from rcnn_cli.runtime.process_state import default_modes, on_gpu, tune_process
 from rcnn_cli.runtime.self_test import passed_fast_paths
+from rcnn_cli.structures import Batch
 
+T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -50,9 +55,11 @@ class Runtime(NamedTuple):
     def to_device(self, config: Config) -> ToDevice:
         return ToDevice(config, self.device, self.dtype, in_triton="triton" in self.fast_paths)
 
-    def replayed(self, function: Function) -> Function:
-        """`function`, through CUDA graphs if they are on."""
-        return Graphs(function, self.device) if "graphs" in self.fast_paths else function
+    def replayed(self, function: Callable[[Batch], T], model: nn.Module) -> Callable[[Batch], T]:
+        """`function`, through CUDA graphs if they are on. A replay runs no Python, so not while `model` is hooked."""
+        if "graphs" not in self.fast_paths:
+            return function
+        return Graphs(function, self.device, is_bypassed=partial(is_hooked, model))
 
     @property
     def pixels_at_once(self) -> int:

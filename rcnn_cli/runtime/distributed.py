@@ -1,4 +1,4 @@
-"""The processes that train together, one for each GPU. A team of one has nobody to talk to, and says nothing."""
+"""The processes that train together, one for each GPU. With a single process, every collective does nothing."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -22,23 +22,25 @@ class ProcessGroup(NamedTuple):
 
     @property
     def is_main(self) -> bool:
-        """The leader alone writes files and talks to the user."""
+        """Only rank 0 writes files and talks to the user."""
         return self.rank == 0
 
     def share_of(self, count: int) -> tuple[int, int]:
-        """The start and end of this process's part of `count` things. The leader's is never empty."""
+        """The start and end of this process's part of `count` things. Rank 0's is never empty."""
         return -(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size)
 
     def all_reduce(self, tensor: Tensor) -> None:
+        """Replace `tensor` by its sum over the processes."""
         self._exchange(dist.all_reduce, tensor)
 
     def gather(self, own: T) -> list[T]:
-        """Everyone's, in order of rank."""
+        """Every process's value, in order of rank."""
         everyone = [own] * self.size
         self._exchange(dist.all_gather_object, everyone, own)
         return everyone
 
     def broadcast(self, own: T) -> T:
+        """Rank 0's value."""
         parcel = [own]
         self._exchange(dist.broadcast_object_list, parcel)
         return parcel[0]

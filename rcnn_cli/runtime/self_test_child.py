@@ -18,8 +18,7 @@ from rcnn_cli.data.loading.examples import Example
 from rcnn_cli.data.loading.to_device import ToDevice
 from rcnn_cli.data.loading.transforms import resize_transform
 from rcnn_cli.data.segmentation import MASK_SIDE
-from rcnn_cli.model.backbone.resnet import stage
-from rcnn_cli.model.build import build_detector
+from rcnn_cli.model.build import build_detector, resnet_design
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.layers import KernelModule
 from rcnn_cli.ops.conv import Geometry
@@ -75,7 +74,9 @@ def _host_batch(seed: int) -> HostBatch:
         boxes = np.hstack([corners, corners + rng.uniform(8, 30, (3, 2))]).astype(np.float32)
         masks = np.tri(MASK_SIDE, dtype=np.uint8)[None].repeat(3, 0) * np.uint8(255)
         to = resize_transform(np.array([80, 64]), 128, 160, "eight_bit")
-        return Example(pixels, False, to, seed, boxes=boxes, labels=np.arange(1, 4), masks=masks, mask_extents=boxes)
+        return Example(
+            pixels, False, to, seed, gt_boxes=boxes, gt_labels=np.arange(1, 4), gt_masks=masks, gt_extents=boxes
+        )
 
     return collate([example(), example()], (160, 128))
 
@@ -135,7 +136,7 @@ def _sizes(make: Make) -> list[tuple[int, int, int]]:
 
 def _check_stage(fast: Kernels, others: Kernels, make: Make) -> None:
     """ResNet-50's res3, forward and backward."""
-    blocks = stage(_config("e2e_faster_rcnn_R-50-FPN_1x", {}), 3, stride=2)[:2].to(make(1).device)
+    blocks = resnet_design(_config("e2e_faster_rcnn_R-50-FPN_1x", {})).stage(3, stride=2)[:2].to(make(1).device)
     for bias in (buffer for name, buffer in blocks.named_buffers() if name.endswith("bias")):
         bias.normal_(std=0.3)
 

@@ -45,7 +45,7 @@ def warn_of_rate(config: Config) -> None:
 
 def warn_of_length(seconds_left: float, config: Config, runtime: Runtime) -> None:
     if runtime.device.type == "cpu" and seconds_left > _LONG_ON_A_CPU:
-        smaller = " --cfg finetune_small is made for a CPU." if body_of(config).depth > 18 else ""
+        smaller = " --cfg finetune_small is made for a CPU." if body_of(config).depth != 18 else ""
         log.warning(
             f"On this CPU the run will take about {duration(seconds_left)}.{smaller} "
             "SOLVER.MAX_ITER sets a shorter length."

@@ -5,42 +5,50 @@ and not a few for each of 160 layers.
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rcnn_cli.weights.types import BODY, Tensors
+from rcnn_cli.messages import InputError, first_few
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.weights.types import Tensors
 
-Kind = Literal["body", "weight", "norm", "bias"]
-KINDS: tuple[Kind, ...] = ("body", "weight", "norm", "bias")
 _ALIGNMENT = 64
 
 
-def _kind(name: str) -> Kind:
-    if name.endswith(".bias"):
-        return "bias"
-    return "norm" if name.endswith(".norm.weight") else "body" if name.startswith(BODY) else "weight"
+class Span(NamedTuple):
+    """The part of the flat tensor that one parameter group takes."""
+
+    elements: slice
+    lr_factor: float
+    weight_decay: float
 
 
 class FlatParameters:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Detector) -> None:
+        groups = model.parameter_groups()
+        group_of = {parameter: index for index, group in enumerate(groups) for parameter in group.parameters}
         trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.named = dict(sorted(trainable.items(), key=lambda item: KINDS.index(_kind(item[0]))))
+        if left_out := [name for name, weight in trainable.items() if weight not in group_of]:
+            raise InputError(f"`parameter_groups` leaves out {first_few(left_out)}. Add it to a group, or freeze it.")
+        self.named = dict(sorted(trainable.items(), key=lambda item: group_of[item[1]]))
         self.starts: list[int] = []
-        self.spans: dict[Kind, slice] = {}
+        self.spans: list[Span] = []
         end = 0
-        for name, weight in self.named.items():
-            self.starts.append(end)
-            first = self.spans[_kind(name)].start if _kind(name) in self.spans else end
-            end += -(-weight.numel() // _ALIGNMENT) * _ALIGNMENT
-            self.spans[_kind(name)] = slice(first, end)
+        for index, weights in groupby(self.named.values(), group_of.__getitem__):
+            first = end
+            for weight in weights:
+                self.starts.append(end)
+                end += -(-weight.numel() // _ALIGNMENT) * _ALIGNMENT
+            self.spans.append(Span(slice(first, end), groups[index].lr_factor, groups[index].weight_decay))
         self.flat = next(iter(trainable.values())).new_zeros(end)
         for weight, place in zip(self.named.values(), self.views(self.flat).values()):
             weight.data = place.copy_(weight.data)
 
     def views(self, flat: Tensor) -> Tensors:
-        """A buffer like `flat` as a tensor for each weight."""
+        """Views into `flat`, or a buffer of its length, with each weight's name and shape."""
         return {
             name: flat[start : start + weight.numel()].as_strided(weight.shape, weight.stride())
             for (name, weight), start in zip(self.named.items(), self.starts)
@@ -53,7 +61,7 @@ class FlatParameters:
 
 
 def _laid_out_as(tensor: Tensor, like: Tensor) -> Tensor:
-    """With the very strides of `like`. Along an axis of length 1 they mean nothing, and can be changed for free."""
+    """`tensor` with the strides of `like`. It is copied only if they differ along an axis that is longer than 1."""
     if all(length == 1 or ours == theirs for length, ours, theirs in zip(like.shape, tensor.stride(), like.stride())):
         return tensor.as_strided(like.shape, like.stride())
     return torch.empty_like(like).copy_(tensor)

@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-from rcnn_cli.data.splits.assign import data_and_split
+from rcnn_cli.data.splits.assign import HELD_OUT, data_and_split
 from rcnn_cli.evaluation.evaluate import evaluate
 from rcnn_cli.messages import counted, log, percent
 from rcnn_cli.metrics.summary import Scores, brief, headline, main_figures
@@ -22,18 +22,18 @@ _STEPS_TO_JUDGE_SPEED = 4
 
 
 def _suggested_threshold(scores: Scores) -> Record:
-    """As a fact to store with the weights; none if no detection was right."""
+    """The best F1's threshold, as an entry for the weights' record. Empty if no detection was right."""
     threshold = scores.figures.get("bbox", {}).get("best_threshold")
     return {} if threshold is None else {"threshold": threshold}
 
 
 class RunLogger:
-    """One that does not lead records nothing."""
+    """Writes the run's log, weights and report. It does nothing on ranks other than 0."""
 
     def __init__(self, job: Job, runtime: Runtime, is_main: bool) -> None:
         self.job, self.config, self.runtime, self.is_main = job, job.config, runtime, is_main
         self.folder = RunFolder(job.folder)
-        self.about = describe(job.config, classes_of(job.data.train))
+        self.about = describe(job.config, classes_of(job.data.train), job.own.parts.names())
         self.best: Scores | None = None  # if it was scored by this process
         self.headlines: list[float] = []
         self.recent: list[Record] = []
@@ -45,7 +45,7 @@ class RunLogger:
             self.board = SummaryWriter(str(job.folder / "tensorboard"), purge_step=job.start.done)
 
     def rewind(self, last: Record) -> bool:
-        """Make the log end with `last`, the line of the snapshot that is resumed. Gives whether that has its scores."""
+        """Cut the log back to `last`, the snapshot's line. Return True if that iteration was already evaluated."""
         if not self.is_main:
             return False
         lines = [line for line in self.folder.lines() if line["iteration"] <= last.get("iteration", -1)]
@@ -117,7 +117,7 @@ class RunLogger:
         self.folder.finish_writing()
 
     def finish(self, model: Detector, line: Record, scoring: Runtime) -> Record:
-        """The run counts as finished only once everything else is written."""
+        """Write the last weights and the report, and then the result, which is what marks the run as finished."""
         job, done = self.job, iterations_done(line)
         lines = self.folder.lines()
         threshold = {name: value for name, value in lines[-1].items() if name == "threshold"}
@@ -130,7 +130,7 @@ class RunLogger:
             model.load_state_dict(read_tensors(job.folder / BEST)[0])
             self.best = evaluate(model, job.data.val, scoring)
         model_name = f"{job.folder.resolve().name}/{BEST}"
-        self.best.figures["scored"] = {"model": model_name} | data_and_split(job.data.val, job.data.held_out)
+        self.best.figures["scored"] = {"model": model_name} | data_and_split(job.data.val, HELD_OUT * job.data.held_out)
         write_report(job.folder, self.best, lines, best_iterations)
         result = {
             "weights": str(job.folder / BEST),

@@ -18,7 +18,7 @@ from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.training.run_folder import Record, RunFolder, Snapshot
 from rcnn_cli.weights.checkpoint import PLACES
-from rcnn_cli.weights.read import read_weights
+from rcnn_cli.weights.load_detector import starting_weights
 from rcnn_cli.weights.types import Weights
 
 # What may differ when a run is resumed. Data is compared by its content, so it may have moved.
@@ -30,10 +30,21 @@ _FREE = (
 _FREE_WITH_LENGTH = ("SOLVER.STEPS", "SOLVER.WARM_UP_ITERS")
 
 
-def identity(asked: Config, data: Data, weights: Weights | None) -> Record:
+def identity(asked: Config, data: Data, weights: Weights | None, own_code: dict[str, str]) -> Record:
     """What a new run stores, for later commands to be held against."""
     about: Record = {"asked": flatten(asked), "split": SPLIT} | ({"weights": _checksum(weights)} if weights else {})
-    return about | {"data": fingerprints(data, about)}
+    return about | {"data": fingerprints(data, about)} | ({"own_code": own_code} if own_code else {})
+
+
+def require_same_code(about: Record, own_code: dict[str, str], folder: RunFolder) -> None:
+    """Only the names of what was passed from Python can be compared, and not what it does."""
+    before = about.get("own_code", {})
+    if changed := [role for role in before | own_code if before.get(role) != own_code.get(role)]:
+        listed = first_few([f"{role} was {before.get(role)} and is {own_code.get(role)}" for role in changed])
+        raise InputError(
+            f"{folder.path} holds another run: {listed}.\nTo resume it, pass the same to `rcnn_cli.train`. "
+            "Or give another folder."
+        )
 
 
 def mention_unfinished(asked: Config, folder: RunFolder) -> None:
@@ -60,7 +71,7 @@ def _changed_weights(config: Config, about: Record) -> list[str]:
     source = config.TRAIN.WEIGHTS
     if "weights" not in about or not expand_home(source).exists():
         return []
-    if _checksum(read_weights(source, config.RESNETS.NORM_EPSILON)) == about["weights"]:
+    if (weights := starting_weights(config)) and _checksum(weights) == about["weights"]:
         return []
     return [f"TRAIN.WEIGHTS {source} no longer holds the weights that it started from"]
 

@@ -1,58 +1,91 @@
 """Everything that happens before the first step. Whatever can be known to fail, fails here."""
 
 import importlib.util
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from rcnn_cli.config.architectures import OWN_BODY, body_of
 from rcnn_cli.config.merge import Request, build, settings_of, to_yaml
 from rcnn_cli.config.parse import RUN_CONFIG
 from rcnn_cli.config.schema import Config
 from rcnn_cli.config.validate import require_model, warn_of_unread_anchors
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.fit_config import warn_of_misfit
+from rcnn_cli.data.loading.augment import Augment, augmented_example
+from rcnn_cli.data.loading.examples import training_example
+from rcnn_cli.data.loading.loader import Load
 from rcnn_cli.data.sources.locate import absolute_data_paths, require_data
 from rcnn_cli.data.splits.assign import Data, read_data
 from rcnn_cli.data.splits.of_run import has_split, split_of_run
 from rcnn_cli.data.splits.split_file import SPLIT
 from rcnn_cli.files.atomic import write_bytes
 from rcnn_cli.messages import InputError, counted, log
+from rcnn_cli.model.backbone.interface import AdaptedBackbone
 from rcnn_cli.model.build import build_detector
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.model.own_parts import NO_OWN_PARTS, OwnParts
 from rcnn_cli.training import resume
 from rcnn_cli.training.run_folder import Record, RunFolder, Snapshot
 from rcnn_cli.weights import resolve_config
 from rcnn_cli.weights.load import load_for_training, named_after
-from rcnn_cli.weights.read import BEST, read_weights
+from rcnn_cli.weights.load_detector import starting_weights
+from rcnn_cli.weights.read import BEST
 from rcnn_cli.weights.types import Weights
 
 
+class OwnCode(NamedTuple):
+    """What a user passes to `train` from Python."""
+
+    parts: OwnParts = NO_OWN_PARTS
+    augment: Augment | None = None
+
+    def names(self) -> dict[str, str]:
+        """What a run records of it, so as to notice when it is resumed with other code. They are never imported."""
+        name = getattr(self.augment, "__name__", type(self.augment).__name__)
+        return self.parts.names() | ({"augment": name} if self.augment else {})
+
+    @property
+    def load_example(self) -> Load:
+        return training_example if self.augment is None else partial(augmented_example, self.augment)
+
+
 class Job(NamedTuple):
+    """All that a training process needs."""
+
     config: Config
     data: Data
     folder: Path
     start: Snapshot
+    own: OwnCode
 
 
-def prepare(request: Request, folder: RunFolder) -> Job | Record:
+def prepare(request: Request, folder: RunFolder, own: OwnCode) -> Job | Record:
     """The job to run, or the stored result if there is nothing left to do."""
     asked = request.build()
     require_model(asked)
     warn_of_unread_anchors(asked)
     if asked.TENSORBOARD and not importlib.util.find_spec("tensorboard"):
         raise InputError("TENSORBOARD needs a package that is not installed: pip install tensorboard")
+    if own.augment is not None and not callable(own.augment):
+        raise InputError("`augment` must be a function of a sample and a random generator.")
+    if own.augment and asked.stored_proposals:
+        raise InputError("`augment` cannot be used with stored proposals, which would not move with the image.")
     about = folder.about()
     if about is None:
         resume.mention_unfinished(asked, folder)
         require_data(asked)  # a wrong path should not have to wait for a download
-        weights = _first_weights(asked)
-        job = _new_job(request, weights, folder)
-        about = resume.identity(asked, job.data, weights)
+        weights = starting_weights(asked)
+        job = _new_job(request, weights, folder, own)
+        about = resume.identity(asked, job.data, weights, own.names())
     else:
+        resume.require_same_code(about, own.names(), folder)
         config, data = resume.resumed(request, about, folder)
         if resume.is_finished(config, about, folder):
             return dict(about["result"], weights=str(folder.path / BEST))
         folder.keep_config_unless(to_yaml(build(about["config"])))
         start = resume.last_state(folder, config, about.pop("result", None))
-        job = Job(config, data, folder.path, start or _first_state(config, data, _first_weights(config)))
+        job = Job(config, data, folder.path, start or _first_state(config, data, starting_weights(config), own), own)
         log.info(f"Resuming from iteration {job.start.done:,}.")
     log.info(_plan(job))
     folder.write_about(about | {"config": settings_of(job.config)})
@@ -73,7 +106,7 @@ def _plan(job: Job) -> str:
     )
 
 
-def _new_job(request: Request, weights: Weights | None, folder: RunFolder) -> Job:
+def _new_job(request: Request, weights: Weights | None, folder: RunFolder, own: OwnCode) -> Job:
     config = resolve_config.with_weights(request, weights)
     findings = Findings()
     data = read_data(config, findings, earlier=split_of_run(config.TRAIN.WEIGHTS, settings=absolute_data_paths(config)))
@@ -82,23 +115,30 @@ def _new_job(request: Request, weights: Weights | None, folder: RunFolder) -> Jo
     misfits = Findings()
     warn_of_misfit(data, config, misfits)
     misfits.report()
-    return Job(config, data, folder.path, _first_state(config, data, weights))
+    return Job(config, data, folder.path, _first_state(config, data, weights, own), own)
 
 
-def _first_weights(config: Config) -> Weights | None:
-    return read_weights(config.TRAIN.WEIGHTS, config.RESNETS.NORM_EPSILON) if config.TRAIN.WEIGHTS else None
-
-
-def _first_state(config: Config, data: Data, weights: Weights | None) -> Snapshot:
-    model = build_detector(config)
+def _first_state(config: Config, data: Data, weights: Weights | None, own: OwnCode) -> Snapshot:
+    model = build_detector(config, own.parts)
     if weights is None:
-        _require_learnable_body(config)
+        _require_learnable_body(model)
     else:
         load_for_training(model, named_after(weights, data.train), data.train.classes)
     return Snapshot({f"model.{name}": tensor for name, tensor in model.state_dict().items()}, {}, {})
 
 
-def _require_learnable_body(config: Config) -> None:
+def _require_learnable_body(model: Detector) -> None:
+    """With no starting weights, a frozen norm has no statistics, and a frozen stage stays random."""
+    config = model.config
+    if config.MODEL.CONV_BODY == OWN_BODY:
+        assert isinstance(model.body, AdaptedBackbone)
+        if (norms := model.body.batch_norms()) and all((norm.get_buffer("running_var") == 1).all() for norm in norms):
+            log.warning("The backbone's batch norms were never trained, and stay frozen. GroupNorm would learn faster.")
+        return
+    if body_of(config).timm_name:
+        raise InputError(
+            f"TRAIN.WEIGHTS is empty. Give TRAIN.WEIGHTS hf://{config.MODEL.CONV_BODY}, or the path of that file."
+        )
     functions = (config.RESNETS.STEM_FUNC, config.RESNETS.TRANS_FUNC, config.RESNETS.SHORTCUT_FUNC)
     if not all("_gn_" in name for name in functions):
         raise InputError(

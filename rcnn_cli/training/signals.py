@@ -1,9 +1,9 @@
 """Ctrl-C, SIGTERM and SIGHUP as a request to stop at the next step, when there is a whole state to save."""
 
-import multiprocessing
 import os
 import signal
 import stat
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -39,12 +39,20 @@ def _mute_after_hangup(number: int) -> None:
 
 
 class StopRequest:
-    """Call it to learn whether one has come. A second Ctrl-C, over a second after the first, stops at once."""
+    """Calling it tells whether a signal has come. A second Ctrl-C, over a second after the first, stops at once."""
+
+    def __init__(self, answers: bool = True) -> None:
+        """With `answers`, it tells the user that Ctrl-C was heard."""
+        self.answers = answers
+        self.came_at: float | None = None
 
     def __enter__(self) -> Self:
-        self.came_at: float | None = None
-        numbers = (signal.SIGINT, *_termination_signals())
-        self.handlers = {number: signal.signal(number, self._receive) for number in numbers}
+        # Only the main thread gets signals. A handler that is None was set outside Python, and could not be put back.
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = [
+            number for number in (signal.SIGINT, *_termination_signals()) if signal.getsignal(number) is not None
+        ]
+        self.handlers = {number: signal.signal(number, self._receive) for number in numbers if is_main}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -58,7 +66,7 @@ class StopRequest:
         _mute_after_hangup(number)
         if self.came_at is None:
             self.came_at = time.monotonic()
-            if number == signal.SIGINT and multiprocessing.parent_process() is None:
+            if number == signal.SIGINT and self.answers:
                 with suppress(OSError):  # not through the log, which the signal may have broken into
                     os.write(2, b"\nSaving after this step. Ctrl-C again stops at once.\n")
         elif number == signal.SIGINT and time.monotonic() - self.came_at > 1:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rcnn_cli.messages import counted, log
+from rcnn_cli.messages import InputError, counted, log
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.runtime.async_copy import AsyncCopy
 from rcnn_cli.runtime.cuda_graphs import release_memory, retry_after_release
@@ -21,7 +21,7 @@ _MOST_TERMS = 64  # of the loss
 
 
 class ControlFlags(NamedTuple):
-    """They travel with the gradient, so that all processes act on them at the same step."""
+    """Requests to stop or to save. They are summed with the gradient, so all processes act on them at the same step."""
 
     stop: bool = False
     save: bool = False
@@ -31,7 +31,7 @@ _NO_FLAGS = ControlFlags()
 
 
 class Outcome(NamedTuple):
-    """What a step came to, over all processes."""
+    """A step's losses and gradient norm, summed over all processes."""
 
     losses: dict[str, float]
     gradient_norm: float
@@ -44,8 +44,8 @@ class Step:
         self.config = model.config
         self.runtime, self.process_group = runtime, process_group
         self.parameters = FlatParameters(model)
-        self.optimizer = OPTIMIZERS[self.config.SOLVER.OPTIMIZER](self.parameters, self.config)
-        # The losses and wishes follow the gradient in one buffer, so that one exchange carries them all.
+        self.optimizer = OPTIMIZERS[self.config.SOLVER.OPTIMIZER](self.parameters, self.config.SOLVER)
+        # The losses and flags follow the gradient in one buffer, so that one exchange carries them all.
         sizes = [len(self.parameters.flat), _MOST_TERMS, 1, len(ControlFlags._fields)]
         self.buffer = self.parameters.flat.new_zeros(sum(sizes))
         self.gradient, self.losses, self.norm, self.flags = self.buffer.split(sizes)
@@ -55,10 +55,10 @@ class Step:
         self.scales_loss = runtime.precision == "fp16"  # whose small gradients would otherwise round to 0
         self.loss_scale = self.buffer.new_full((), 1024 if self.scales_loss else 1)
         self.groups_per_microbatch = 1 if runtime.device.type == "cpu" else self.config.NUM_GPUS
-        self.forward_and_backward = runtime.replayed(self._pass)
+        self.forward_and_backward = runtime.replayed(self._pass, model)
 
-    def __call__(self, batch: Batch | None, iteration: int, flags: ControlFlags = _NO_FLAGS) -> AsyncCopy:
-        """A process with no group of its own gives no `batch`. Hand the result to `outcome` when it is needed."""
+    def __call__(self, batch: Batch | None, iteration: int, flags: ControlFlags = _NO_FLAGS) -> AsyncCopy[Tensor]:
+        """Take a step; `batch` is None in a process that has no images. `outcome` reads the result, perhaps later."""
         with self.runtime.active():
             while reason := self._accumulate(batch):
                 self._make_room(batch, reason)
@@ -69,15 +69,15 @@ class Step:
             self._update(iteration)
             return AsyncCopy(self.report)
 
-    def outcome(self, later: AsyncCopy) -> Outcome:
-        [report] = later.read()
+    def outcome(self, sent: AsyncCopy[Tensor]) -> Outcome:
+        report = sent.read()
         losses, [norm], flags = (part.tolist() for part in report.split([_MOST_TERMS, 1, len(ControlFlags._fields)]))
         # A process with no group has not seen the terms' names, and needs only their sum.
         named = dict(zip(self.terms, losses)) if self.terms else {"loss": sum(losses)}
         return Outcome(named, norm, ControlFlags(*(flag > 0 for flag in flags)))
 
     def _accumulate(self, batch: Batch | None) -> str | None:
-        """Gives PyTorch's message if memory ran out."""
+        """Sum the gradients of the batch's microbatches. Return PyTorch's message if memory ran out."""
         images = self.groups_per_microbatch * self.config.TRAIN.IMS_PER_BATCH
 
         def from_zero() -> None:
@@ -96,8 +96,12 @@ class Step:
         """Forward and backward. This is what a graph holds."""
         share = len(batch.pixels) / self.config.batch_size
         losses = self.model.losses(batch)
+        if not 0 < len(losses) <= _MOST_TERMS or any(loss.ndim for loss in losses.values()):
+            raise InputError(f"`losses` must return from 1 to {_MOST_TERMS} terms, each a single number.")
+        if misnamed := [name for name in losses if not name.startswith("loss_")]:
+            raise InputError(f"The name of a loss must start with loss_, which {misnamed[0]} does not.")
         self.terms = list(losses)
-        values = torch.stack(list(losses.values())) * share
+        values = torch.stack([loss.float() for loss in losses.values()]) * share
         self.parameters.add_gradient(values.sum() * self.loss_scale, self.gradients)
         self.losses[: len(values)] += values.detach()
         return ()
@@ -113,7 +117,7 @@ class Step:
             self.loss_scale.mul_(torch.where(norm < torch.inf, 2 ** (1 / 1000), 0.5)).clamp_(max=65536)
 
     def _make_room(self, batch: Batch | None, reason: str) -> None:
-        """Take fewer groups at a time, which alters the result by rounding alone."""
+        """Halve the microbatch after memory ran out. That changes the result only by rounding."""
         groups = 0 if batch is None else len(batch.pixels) // self.config.TRAIN.IMS_PER_BATCH
         if min(groups, self.groups_per_microbatch) <= 1:
             raise OutOfMemory(

@@ -1,19 +1,22 @@
-"""The training loop. Any number of processes run it in step, and the leader also keeps the run's folder."""
+"""The training loop. Any number of processes run it together, and the main one also writes the run's folder."""
 
 import math
 import time
 from collections import deque
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from itertools import islice, repeat
 
-from rcnn_cli.data.loading.examples import training_example
+import numpy as np
+from torch import Tensor
+
 from rcnn_cli.data.loading.loader import load_batches, worker_count
 from rcnn_cli.data.loading.sampler import TrainingSampler
 from rcnn_cli.evaluation.evaluate import evaluate, validation_loss
 from rcnn_cli.messages import InputError, RunError, first_few
 from rcnn_cli.model.build import build_detector
+from rcnn_cli.model.seeding import seeded
 from rcnn_cli.runtime.async_copy import AsyncCopy
 from rcnn_cli.runtime.cuda_graphs import retry_after_release
 from rcnn_cli.runtime.device import Runtime
@@ -32,8 +35,10 @@ _MOST_OVERFLOWS = 30  # in a row; by then the loss scale is a billionth of what 
 
 
 def _restore(state: Tensors, job: Job) -> None:
-    """Copy the job's starting tensors into `state`. The solver has none before the first step, and the loss has no
-    scale in a run that was not in fp16."""
+    """Copy the job's starting tensors into `state`.
+
+    Two kinds may be absent: the optimizer's, before the first step, and the loss scale, if the run was not in fp16.
+    """
     saved = job.start.tensors
     needed = [name for name in state if name.startswith("model.") or (job.start.done and name != "loss_scale")]
     if unfit := [name for name in needed if name not in saved or saved[name].shape != state[name].shape]:
@@ -51,7 +56,7 @@ class Trainer:
     ) -> None:
         self.job, self.config, self.process_group, self.stop = job, job.config, process_group, stop
         self.runtime, self.scoring = runtime, scoring
-        self.step = Step(build_detector(job.config, initialise=False), runtime, process_group)
+        self.step = Step(build_detector(job.config, job.own.parts, initialise=False), runtime, process_group)
         _restore(self.step.state(), job)
         self.step.groups_per_microbatch = job.start.groups_per_microbatch.get(
             runtime.device.type, self.step.groups_per_microbatch
@@ -60,7 +65,7 @@ class Trainer:
         self.logger = RunLogger(job, runtime, process_group.is_main)
         self.line = job.start.line  # of the last iteration whose outcome is known
         self.lag = int(runtime.device.type == "cuda")  # a GPU is kept this many steps ahead of what is known
-        self.unread: deque[AsyncCopy] = deque()
+        self.unread: deque[AsyncCopy[Tensor]] = deque()
         self.failure: RunError | None = None
         self.overflows = 0
         self.saved_at = time.monotonic()
@@ -71,7 +76,7 @@ class Trainer:
         return iterations_done(self.line)
 
     def run(self) -> Record | None:
-        """Gives the leader the result."""
+        """Train to the end. Return the result on rank 0, and None on the others."""
         warn_of_rate(self.config)
         with closing(self.logger):
             # A snapshot is saved before its iteration's evaluation, which may therefore still be due.
@@ -82,13 +87,15 @@ class Trainer:
         return self.logger.finish(self.step.model, self.line, self.scoring) if self.process_group.is_main else None
 
     def _iterate(self) -> None:
+        """Take the remaining steps, and save, evaluate or stop between them."""
         train = self.config.TRAIN
         self.clock = time.perf_counter()
         with closing(self._batches()) as batches:
             for iteration, batch in zip(range(self.done, self.config.SOLVER.MAX_ITER), batches):
                 is_stopping = self.stop() or self.failure is not None
                 is_due = time.monotonic() - self.saved_at > 60 * train.SNAPSHOT_MINUTES
-                self.unread.append(self.step(batch, iteration, ControlFlags(stop=is_stopping, save=is_due)))
+                with self._repeatable(iteration):
+                    self.unread.append(self.step(batch, iteration, ControlFlags(stop=is_stopping, save=is_due)))
                 should_stop, should_save = self._read(keep=self.lag)
                 should_stop |= self.process_group.size == 1 and self.stop()
                 should_save |= (iteration + 1) % max(1, train.SNAPSHOT_ITERS // self.config.NUM_GPUS) == 0
@@ -105,6 +112,13 @@ class Trainer:
                     if self._is_over():
                         return
 
+    def _repeatable(self, iteration: int) -> AbstractContextManager[None]:
+        """A user's part may draw from PyTorch's generator, for dropout. It must draw the same after resuming."""
+        if not self.job.own.parts.names():
+            return nullcontext()
+        seed = np.random.SeedSequence([self.config.RNG_SEED, iteration, self.process_group.rank]).generate_state(1)
+        return seeded(int(seed[0]), self.runtime.device)
+
     def _batches(self) -> Generator[Batch | None, None, None]:
         """This process's groups of each batch."""
         config = self.config
@@ -114,7 +128,9 @@ class Trainer:
         specs = (self.sampler(iteration).rows(start, stop) for iteration in range(self.done, config.SOLVER.MAX_ITER))
         to_device = self.runtime.to_device(config)
         workers = worker_count(config, self.runtime.device, self.process_group.local_size)
-        with closing(load_batches(self.job.data.train, specs, training_example, config, workers)) as host_batch:
+        with closing(
+            load_batches(self.job.data.train, specs, self.job.own.load_example, config, workers)
+        ) as host_batch:
             # Should loading fail, these are enough to go on with until everyone has heard, and saved.
             ahead = deque(islice(host_batch, self.lag + 1))
             while ahead:
@@ -127,7 +143,7 @@ class Trainer:
                 yield batch
 
     def _read(self, keep: int) -> ControlFlags:
-        """Log all but the last `keep` steps. Gives the wishes that any of them carried."""
+        """Log all but the last `keep` steps. Return the flags that any process raised in them."""
         heard = ControlFlags()
         while len(self.unread) > keep:
             losses, norm, flags = self.step.outcome(self.unread.popleft())
@@ -164,7 +180,8 @@ class Trainer:
         model, val = self.step.model, self.job.data.val
         scores = evaluate(model, val, self.scoring, self.process_group, should_stop=self.stop)
         if self.process_group.is_main:
-            self.logger.add_scores(self.line | {"val_loss": validation_loss(model, val, self.runtime)}, scores, model)
+            loss = validation_loss(model, val, self.runtime, self.job.own.load_example)
+            self.logger.add_scores(self.line | {"val_loss": loss}, scores, model)
         self.clock = time.perf_counter()
 
     def _is_over(self) -> bool:

@@ -32,9 +32,11 @@ def on_host(tensors: Tensors) -> Tensors:
     }
 
 
-def describe(config: Config, classes: Classes) -> dict[str, Any]:
+def describe(config: Config, classes: Classes, own_parts: dict[str, str] | None = None) -> dict[str, Any]:
+    """What a file records of its model."""
     settings = {name: value for name, value in settings_of(config).items() if name not in PLACES}
-    return {"config": settings, "classes": classes.names, "category_ids": classes.ids}
+    record = {"config": settings, "classes": classes.names, "category_ids": classes.ids}
+    return record | ({"own_parts": own_parts} if own_parts else {})
 
 
 def write_tensors(path: Path, tensors: Tensors, record: dict[str, Any]) -> None:

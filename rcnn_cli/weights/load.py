@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from rcnn_cli.config.architectures import body_of
-from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.dataset import Dataset, match_classes
 from rcnn_cli.data.formats.coco import key
 from rcnn_cli.messages import InputError, counted, first_few, log
-from rcnn_cli.model.anchors import AnchorGrid
-from rcnn_cli.model.detector import Detector
+from rcnn_cli.model.build import anchor_grid
+from rcnn_cli.model.detector import BODY, Detector
 from rcnn_cli.weights.convert.infer_config import body_settings
 from rcnn_cli.weights.convert.tensor_layouts import with_res5_in_head
-from rcnn_cli.weights.types import BODY, Tensors, Weights
+from rcnn_cli.weights.types import Tensors, Weights
 
 _BY_CLASS = ("box_head.classes.", "box_head.deltas.", "mask_head.logits.", "classes.", "deltas.")
 _BY_ANCHOR = ("rpn.objectness.", "rpn.deltas.")
@@ -59,14 +59,15 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
     _refuse_misfits(weights, own, kept, needed, extra)
 
     pairs = _same_classes(classes, weights.classes.names)
-    anchors_per_cell = AnchorGrid(model.config).anchors_per_cell
+    anchors_per_cell = anchor_grid(model.config).anchors_per_cell
     counts = len(classes), len(weights.classes.names)
     for name in by_class:
         if (rows := _with_rows(name, own[name], shared[name], pairs, counts, anchors_per_cell)) is not None:
             kept[name] = rows
     model.load_state_dict(kept, strict=False)
     if not weights.is_detector:
-        log.info(f"Loaded a ResNet-{body_of(model.config).depth} body from {weights}.")
+        body = body_of(model.config)
+        log.info(f"Loaded a {body.timm_name or f'ResNet-{body.depth}'} body from {weights}.")
         return
     afresh = list(dict.fromkeys(name.rpartition(".")[0] for name in own if name not in kept))
     log.info(
@@ -76,11 +77,9 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
 
 
 def _same_classes(new: Sequence[str], old: Sequence[str]) -> list[tuple[int, int]]:
-    """The new and the old label of each class that both have, by its name in any case."""
-    exact = {name: label for label, name in enumerate(old, 1)}
-    folded = {name.casefold(): label for name, label in exact.items()}
-    known = [(label, name) for label, name in enumerate(new, 1) if name.casefold() in folded]
-    return [(label, exact.get(name, folded[name.casefold()])) for label, name in known]
+    """The new and the old label of each class that both have."""
+    matched, old_labels = match_classes(new, old), {name: label for label, name in enumerate(old, 1)}
+    return [(label, old_labels[matched[name]]) for label, name in enumerate(new, 1) if name in matched]
 
 
 def _with_rows(

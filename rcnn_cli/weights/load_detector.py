@@ -1,9 +1,12 @@
 """From the MODEL that a command is given to a detector with its weights loaded."""
 
+from rcnn_cli.config.architectures import body_of
 from rcnn_cli.config.merge import Request
-from rcnn_cli.messages import InputError
+from rcnn_cli.config.schema import Config
+from rcnn_cli.messages import InputError, first_few
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.detector import Detector
+from rcnn_cli.model.own_parts import NO_OWN_PARTS, OwnParts
 from rcnn_cli.weights.load import load_whole
 from rcnn_cli.weights.read import read_weights
 from rcnn_cli.weights.resolve_config import for_inference
@@ -17,8 +20,20 @@ def model_weights(source: str | None, request: Request) -> Weights:
     return read_weights(source, asked.RESNETS.NORM_EPSILON)
 
 
-def loaded_model(weights: Weights, request: Request) -> Detector:
-    model = build_detector(for_inference(request, weights), initialise=False)
+def starting_weights(config: Config) -> Weights | None:
+    """Those of `TRAIN.WEIGHTS`, if it names any."""
+    if not config.TRAIN.WEIGHTS:
+        return None
+    return read_weights(config.TRAIN.WEIGHTS, config.RESNETS.NORM_EPSILON, body_of(config).timm_name)
+
+
+def loaded_model(weights: Weights, request: Request, own: OwnParts = NO_OWN_PARTS) -> Detector:
+    if lacking := [f"{role}={name}" for role, name in weights.own_parts.items() if role not in own.names()]:
+        raise InputError(
+            f"{weights.source} was trained with {first_few(lacking)}, and weights hold no code. "
+            "Pass the same to `rcnn_cli.load` or `rcnn_cli.evaluate`."
+        )
+    model = build_detector(for_inference(request, weights), own, initialise=False)
     load_whole(model, weights)
     return model
 

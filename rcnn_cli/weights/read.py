@@ -11,6 +11,7 @@ from rcnn_cli.files.torch_files import read_torch
 from rcnn_cli.messages import InputError, first_few, log
 from rcnn_cli.weights.checkpoint import PLACES, read_tensors
 from rcnn_cli.weights.convert.importers import imported
+from rcnn_cli.weights.convert.timm import from_timm, timm_name_of
 from rcnn_cli.weights.convert.unwrap import unwrapped
 from rcnn_cli.weights.types import OUTPUT_KEYS, PREPROCESSING_KEYS, Classes, Tensors, Weights
 
@@ -20,7 +21,8 @@ SNAPSHOTS = "snapshots/state_*.safetensors"
 _OLD_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
-def read_weights(source: str, epsilon: float = -1) -> Weights:
+def read_weights(source: str, epsilon: float = -1, timm_name: str = "") -> Weights:
+    """With a `timm_name`, a file that is not ours is taken for that network's classifier."""
     path = fetch(source)
     path = _inside(path) if path.is_dir() else path
     if path.suffix == ".onnx":
@@ -37,6 +39,8 @@ def read_weights(source: str, epsilon: float = -1) -> Weights:
             return _ours(source, path, content, record)
     else:
         content = read_torch(path) if start.startswith(b"PK") or _OLD_TORCH_MAGIC in start else read_pickle(path)
+    if timm_name := timm_name_of(source) or timm_name:
+        return from_timm(source, timm_name, unwrapped(content, source))
     return imported(source, path, unwrapped(content, source), content if isinstance(content, dict) else {}, epsilon)
 
 
@@ -66,4 +70,13 @@ def _ours(source: str, path: Path, tensors: Tensors, record: dict[str, Any]) -> 
         layers.append({name: of_run[name] for name in PLACES})
     implied_settings = {name: record["config"][name] for name in PREPROCESSING_KEYS + OUTPUT_KEYS}
     classes = Classes(tuple(record["classes"]), tuple(record["category_ids"]))
-    return Weights(source, "rcnn", tensors, implied_settings, tuple(layers), classes, record.get("threshold"))
+    return Weights(
+        source,
+        "rcnn",
+        tensors,
+        implied_settings,
+        tuple(layers),
+        classes,
+        record.get("threshold"),
+        record.get("own_parts", {}),
+    )

@@ -63,7 +63,7 @@ def classes_of(train: Dataset) -> Classes:
 def for_inference(request: Request, weights: Weights) -> Config:
     """Our own weights always bring their network. Another maker's take it from the config, if one is given."""
     if not weights.is_detector:
-        raise InputError(f"{weights.source} is only a ResNet body. Train a detector from it with TRAIN.WEIGHTS.")
+        raise InputError(f"{weights.source} is only a body. Train a detector from it with TRAIN.WEIGHTS.")
     count = {"MODEL.NUM_CLASSES": len(weights.classes.names) + 1}
     if weights.origin != "rcnn" and request.files:
         return updated(with_weights(request, weights), count)

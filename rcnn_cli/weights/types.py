@@ -13,8 +13,6 @@ Tensors = dict[str, Tensor]
 PREPROCESSING_KEYS = ("PIXEL_ORDER", "PIXEL_MEANS", "PIXEL_STDS", "RESNETS.STRIDE_1X1")
 # What a detector's outputs mean.
 OUTPUT_KEYS = ("MODEL.CONVENTIONS", "MODEL.BBOX_REG_WEIGHTS", "MODEL.CLS_AGNOSTIC_BBOX_REG")
-# The layers that ImageNet weights fill.
-BODY = ("body.", "box_head.trunk.res5.")
 NETWORK_SECTIONS = ("MODEL.", "RESNETS.", "GROUP_NORM.", "FPN.", "RPN.", "FAST_RCNN.", "MRCNN.", "RETINANET.")
 
 
@@ -28,12 +26,13 @@ class Classes(NamedTuple):
 
 class Weights(NamedTuple):
     source: str
-    origin: Literal["rcnn", "Detectron", "Detectron2", "torchvision"]  # timm's files are as torchvision's
+    origin: Literal["rcnn", "Detectron", "Detectron2", "torchvision", "timm"]  # timm's ResNets count as torchvision's
     tensors: Tensors
     implied_settings: Settings  # these overrule a config file
     config: tuple[Settings, ...] = ()  # the layers of a config for it, where the user gives none; empty for a body
     classes: Classes = Classes()
     threshold: float | None = None  # the least score to keep, as its training suggested
+    own_parts: dict[str, str] = {}  # noqa: RUF012  what was passed in from Python to train it; see `OwnParts.names`
 
     @property
     def is_detector(self) -> bool:

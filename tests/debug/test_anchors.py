@@ -11,9 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rcnn_cli.debug.anchor_coverage import Boxes, cover
-from rcnn_cli.model.anchors import AnchorGrid
+from rcnn_cli.model.build import anchor_grid, anchor_rules
 from rcnn_cli.model.rpn.targets import label_anchors
-from rcnn_cli.ops.matching import match
 from tests.support import FAMILY, demo_config, small_coco, words, write_coco
 
 
@@ -34,8 +33,8 @@ def test_the_short_list_gives_what_matching_every_anchor_gives(kind, conventions
     )
     sizes = torch.tensor(size).float().expand(12, 2)
     coverage = cover(Boxes(np.arange(12), np.zeros(12, int), corners, sizes, np.tile(canvas, (12, 1))), config)
-    anchors = AnchorGrid(config)(*canvas[::-1].tolist()).boxes
-    labels = label_anchors(anchors, corners[None], torch.ones(1, 12, dtype=torch.bool), sizes[:1], config, match)
+    anchors = anchor_grid(config)(*canvas[::-1].tolist()).boxes
+    labels = label_anchors(anchors, corners[None], torch.ones(1, 12, dtype=torch.bool), sizes[:1], anchor_rules(config))
     assert coverage.best_iou.tolist() == labels.matches.gt_iou[0].tolist()
     assert (
         coverage.positives.tolist()

@@ -9,9 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from rcnn_cli.config.merge import Request
 from rcnn_cli.config.parse import read_layers
 from rcnn_cli.data.sources.locate import data_settings
+from rcnn_cli.debug.detectron_blobs import field_side
 from rcnn_cli.debug.minibatch import Minibatch
 from rcnn_cli.debug.minibatch_choice import pick
-from rcnn_cli.model.anchors import AnchorGrid, field_side
+from rcnn_cli.model.build import anchor_grid
 from tests.support import Golden, golden_names, needs_shared
 
 pytestmark = needs_shared
@@ -31,7 +32,7 @@ def minibatch(case, folder, ids=None, flipped=None, **settings):
         if flipped is None
         else [slot._replace(flipped=bool(flip)) for slot, flip in zip(plan.samples, flipped)]
     )
-    return Minibatch(dataset, plan._replace(slots=slots), config, on_field=True).blobs
+    return Minibatch(dataset, plan._replace(samples=slots), config, on_field=True).blobs
 
 
 def assert_same_layout(blobs, case):
@@ -51,7 +52,7 @@ def test_anchors(name, rcnn, tmp_path):
     assert shown["total_anchors"] == case["total_anchors"]
     assert [level["stride"] for level in shown["levels"]] == case["strides"].tolist()
     assert [level["field_size"] for level in shown["levels"]] == case["field_sizes"].tolist()
-    anchors = AnchorGrid(case.config())(*[field_side(case.config())] * 2)
+    anchors = anchor_grid(case.config())(*[field_side(case.config())] * 2)
     for level, suffix, boxes in zip(shown["levels"], case["suffixes"], anchors.boxes.split(anchors.counts)):
         assert_allclose(level["cell_anchors"], case[f"cell_anchors{suffix}"], atol=1e-3)
         field = boxes.view(level["field_size"], level["field_size"], -1, 4)

@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 
+from rcnn_cli.model.build import anchor_rules
 from rcnn_cli.model.faster_rcnn import FasterRcnn
 from rcnn_cli.model.rpn.targets import rpn_targets
-from rcnn_cli.ops.matching import match
 
 
 def test_dump_blobs_gives_an_iterations_own_minibatch(rcnn, quick, monkeypatch):
@@ -17,7 +17,7 @@ def test_dump_blobs_gives_an_iterations_own_minibatch(rcnn, quick, monkeypatch):
     blobs = np.load(rcnn("dump-blobs", "--cfg", "run/config.yaml", "--iteration", 2, "--json").json["file"])
     assert np.array_equal(blobs["data"], batch.pixels)
     anchors = model.rpn.grid(*batch.pixels.shape[2:])
-    drawn = rpn_targets(anchors, batch, model.config, match)
+    drawn = rpn_targets(anchors, batch, anchor_rules(model.config), model.config.TRAIN)
     for image, (indices, positive) in enumerate(zip(drawn.indices, drawn.positive)):
         labels = [
             blobs[f"rpn_labels_int32_wide_fpn{level + 2}"][image, slot, y, x]

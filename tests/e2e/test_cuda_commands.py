@@ -1,17 +1,20 @@
 """Training, evaluation, prediction and `load`, for every kind of model, on whichever machine the stand-in is."""
 
 import pickle
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torchvision
 
-from rcnn_cli import load
+from rcnn_cli import load, train
 from rcnn_cli.runtime import self_test
 from rcnn_cli.runtime.device import Hardware, start_runtime
 from tests import stand_in
+from tests.manual import extensions
 from tests.scenes import numbered, save, write_set
 from tests.support import FAMILY, MASKS, log_of, words
 
@@ -30,7 +33,11 @@ FROZEN_NORMS = {  # which the fused convolutions need, and the demo lacks
 }
 GROUPS = {"RESNETS.NUM_GROUPS": 32, "RESNETS.WIDTH_PER_GROUP": 4}
 KINDS = FAMILY | {"resnet": FROZEN_NORMS, "resnext": FROZEN_NORMS | GROUPS}
+KINDS |= {
+    name: {"MODEL.CONV_BODY": f"timm/{name}", "TRAIN.WEIGHTS": "body.pth"} for name in ("test_convnext", "test_vit")
+}
 BODIES = {"resnet": torchvision.models.resnet50, "resnext": torchvision.models.resnext50_32x4d}
+BODIES |= {name: partial(timm.create_model, name) for name in ("test_convnext", "test_vit")}
 STEPS = 3
 
 
@@ -97,6 +104,15 @@ def test_each_kind_trains_evaluates_and_predicts_on_the_fast_path(kind, rcnn, da
         assert len(check(lambda: load("run", f"cuda:{card}").predict(np.zeros((3, 48, 64, 3), np.uint8)), 2)) == 3
 
 
+def test_a_users_own_parts_are_replayed_too(data):
+    own, settings = extensions(), {"SOLVER.MAX_ITER": STEPS, "TEST.EVAL_COUNT": 0, "MODEL.MASK_ON": True}
+    with Counted() as counted:
+        run = train(data, "demo", "run", settings, **own)
+        detector = load(run.weights, backbone=own["backbone"], detector=own["detector"])
+        assert "iou" in next(detector.stream(data / "images")).extras
+    assert counted.counts["replays"] >= (STEPS - 1) * ("graphs" in expected_fast_paths())
+
+
 def test_the_plain_path_needs_no_compiler_and_no_graph(rcnn, data):
     with Counted() as counted:
         assert rcnn(*training(data, MASKS), "--plain", "--device", "cuda:0").json["levers"] == []
@@ -105,7 +121,7 @@ def test_the_plain_path_needs_no_compiler_and_no_graph(rcnn, data):
 
 def test_the_self_test_runs_once(monkeypatch):
     first = start_runtime(Hardware())
-    monkeypatch.setattr(self_test, "run_trials", None)
+    monkeypatch.setattr(self_test, "run_checks", None)
     assert start_runtime(Hardware()) == first
     assert first.precision == ("fp16" if stand_in.machine().capability == 75 else "bf16")
 

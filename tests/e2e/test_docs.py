@@ -8,17 +8,19 @@ from pathlib import Path
 
 import pytest
 
+import rcnn_cli
+from tests.manual import blocks
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick):
+def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick, monkeypatch):
+    def train(overrides=(), train=rcnn_cli.train, **arguments):
+        return train(**arguments | {"cfg": "demo"}, overrides={**dict(overrides), "SOLVER.MAX_ITER": 2})
+
+    monkeypatch.setattr(rcnn_cli, "train", train)
     shutil.copytree(shapes, "my_data")
     shutil.copy("my_data/images/val_001.jpg", "photo.jpg")
     lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
@@ -27,8 +29,7 @@ def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick):
         rcnn(*quick, "--data", "my_data", "-o", "runs/mine")
     for command in commands:
         rcnn(*command, *["--cfg", "demo", "SOLVER.MAX_ITER=2"] * (command[0] == "train"))
-    for code in blocks(page, "python"):
-        exec(code, {})
+    exec("\n".join(blocks(page, "python")), {})
     for config in blocks(page, "yaml"):
         Path("mine.yaml").write_text(config)
         rcnn("config", "--cfg", "mine.yaml")

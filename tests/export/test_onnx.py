@@ -8,11 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from rcnn_cli import load
-from rcnn_cli.data.images.decode import as_decoded
-from rcnn_cli.data.loading.examples import SampleSpec, example_of
+from rcnn_cli.data.loading.examples import unlabelled_example
 from rcnn_cli.export import onnx as onnx_export
-from rcnn_cli.inference.runner import ImageDetections
 from rcnn_cli.messages import RunError
+from rcnn_cli.structures import ImageDetections
 from tests.support import ROOT, batch_of, demo_config
 from tests.torchvision_models import photograph
 from tests.untrained import untrained
@@ -82,7 +81,7 @@ def test_the_onnx_graph_feeds_the_network_as_we_do(conventions):
     config = demo_config({"MODEL.CONVENTIONS": conventions, "PIXEL_ORDER": "BGR", "PIXEL_STDS": (1, 1, 1)})
     session = runtime.InferenceSession(graph.preprocessing_graph(config, 10).SerializeToString())
     for size in ((128, 128), (57, 301), (1001, 750), (900, 40), (3, 2), (100, 77), (127, 131)):
-        batch = batch_of(config, [example_of(as_decoded(photograph(*size)), SampleSpec(0, 128, 160), config)])
+        batch = batch_of(config, [unlabelled_example(photograph(*size), config)])
         pixels, *geometry = session.run(None, {"image": np.asarray(photograph(*size))})
         assert_allclose(geometry, np.array(batch[1:4]), rtol=1e-6)
         assert np.abs(pixels - batch.pixels.numpy()).mean() < 0.005  # a rare pixel rounds the other way
@@ -91,4 +90,4 @@ def test_the_onnx_graph_feeds_the_network_as_we_do(conventions):
 def test_the_exports_own_check_can_fail():
     boxes, scores, labels = np.arange(20.0).reshape(5, 4), np.linspace(1, 0.5, 5), np.ones(5, int)
     with pytest.raises(RunError, match="only 0 of our 5"):
-        onnx_export._errors(ImageDetections(boxes, scores, labels, np.zeros((5, 0, 0)), 1), [boxes + 1, scores, labels])
+        onnx_export._errors(ImageDetections(boxes, scores, labels, 1, {}), [boxes + 1, scores, labels])

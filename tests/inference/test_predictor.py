@@ -1,15 +1,21 @@
 """Detecting from Python."""
 
+import io
+import itertools
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from rcnn_cli import InputError, load
 from rcnn_cli.runtime.device import Runtime
+from tests.torchvision_models import photograph
+from tests.untrained import untrained
 
 
 def test_a_path_an_image_an_array_and_a_rotated_photograph_give_the_same(demo_run, shapes):
@@ -56,3 +62,50 @@ def test_an_open_image_that_is_cut_off_is_bad_input(demo_run, shapes):
     Path("cut.jpg").write_bytes((shapes / "images" / "val_001.jpg").read_bytes()[:1500])
     with Image.open("cut.jpg") as image, pytest.raises(InputError, match="truncated"):
         load(demo_run, "cpu").predict(image)
+
+
+def test_a_folder_stands_for_its_images_in_order():
+    Path("photos/more").mkdir(parents=True)
+    paths = [Path("photos", name) for name in ("a.png", "b.jpg", "more/c.png")]
+    for width, path in enumerate(paths, 50):
+        photograph(width, 40).save(path)
+    Path("photos/notes.txt").touch()
+    found = load(untrained(), "cpu").predict("photos")
+    assert [(each.path, each.size[0]) for each in found] == list(zip(paths, (50, 51, 52)))
+
+
+def test_indexing_keeps_every_field_in_step():
+    found = load(untrained("mask"), "cpu").predict(photograph(90, 70), 0)[0]
+    is_kept = np.isin(np.arange(len(found)), [1, 3])
+    for which in (is_kept, torch.from_numpy(is_kept), [1, 3], slice(1, 4, 2)):
+        some = found[which]
+        assert some.names == [found.names[1], found.names[3]]
+        for name in ("boxes", "scores", "labels", "masks"):
+            assert_array_equal(getattr(some, name), getattr(found, name)[[1, 3]])
+    assert [each.scores.tolist() for each in found[:2]] == [[score] for score in found.scores[:2]]
+    assert (found[found.scores > 1].masks.shape, len(found[[]]), len(found[-1])) == ((0, 70, 90), 0, 1)
+
+
+def test_a_notebook_is_shown_the_drawing_while_the_image_is_at_hand(monkeypatch):
+    monkeypatch.setattr("rcnn_cli.inference.predictor._MOST_PREVIEWS", 1)
+    image = photograph(90, 70)
+    image.save("photo.png")
+    of_file, old, new = load(untrained("mask"), "cpu").predict(["photo.png", image, image], 0)
+    for found in (of_file[:3], new[:3]):
+        assert_array_equal(Image.open(io.BytesIO(found._repr_png_())), found.drawn_on(image))
+    Path("photo.png").unlink()
+    copy = pickle.loads(pickle.dumps(new))
+    assert [each._repr_png_() for each in (of_file, old, copy)] == [None] * 3
+    assert_array_equal(copy.masks, new.masks)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_stream_takes_no_frame_early_and_keeps_their_order(batch_size):
+    detector, taken = load(untrained(), "cpu"), []
+    frames = (taken.append(width) or photograph(width % 2 * 60 + width, 40) for width in itertools.count(30))
+    stream = detector.stream(frames, 0, batch_size)
+    assert taken == []
+    for count, found in enumerate(itertools.islice(stream, 4)):
+        assert len(taken) == (count // batch_size + 1) * batch_size
+        expected = detector.predict(photograph(count % 2 * 60 + 30 + count, 40), 0)[0]
+        assert_array_equal(found.boxes, expected.boxes)

@@ -1,6 +1,7 @@
 """What must hold of every kind of model."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,12 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers, shipped_configs
-from rcnn_cli.model.build import build_detector
+from rcnn_cli.model.build import anchor_rules, build_detector
 from rcnn_cli.model.rpn.targets import rpn_targets
-from rcnn_cli.ops.matching import match
+from rcnn_cli.ops.fast import conv_winograd
 from rcnn_cli.runtime.device import Runtime
 from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.runtime.fast_paths import kernels_with
+from rcnn_cli.structures import map_tensors
 from rcnn_cli.training.step import Step
 from tests.support import CPU, FAMILY, GOLDEN, batch_of, demo_config, needs_shared, random_batch, random_example
 
@@ -35,7 +37,7 @@ class NoWaiting(TorchDispatchMode):
 
 
 def run_on_meta(config, detect=False):
-    batch = random_batch(config, config.TRAIN.IMS_PER_BATCH).map(lambda tensor: tensor.to(META))
+    batch = map_tensors(lambda tensor: tensor.to(META), random_batch(config, config.TRAIN.IMS_PER_BATCH))
     with META:
         model = build_detector(config, initialise=False)
     with NoWaiting():
@@ -95,19 +97,26 @@ def test_half_precision_gives_nearly_the_same_losses_in_float32(kind):
     assert_close(losses, model.losses(random_batch(config)), atol=0.15, rtol=0.1)
     assert all(weight.grad.dtype == torch.float32 and weight.grad.isfinite().all() for weight in model.parameters())
     found = model.fused_for_inference(torch.bfloat16).detect(batch)
-    assert {found.boxes.dtype, found.scores.dtype, found.masks.dtype} == {torch.float32}
+    assert {found.boxes.dtype, found.scores.dtype, *(each.dtype for each in found.extras.values())} == {torch.float32}
 
 
 @kinds
-def test_the_cpu_levers_and_settling_change_nothing(kind):
-    config = demo_config(FAMILY[kind], {"RETINANET.INFERENCE_TH": 0.0})
+def test_the_cpus_fast_paths_and_fusing_change_nothing(kind, monkeypatch):
+    monkeypatch.setattr(conv_winograd, "_FEWEST_CHANNELS", 0)  # the demo's network is too narrow for it
+    monkeypatch.setattr(conv_winograd, "_FEWEST_TILES", 0)
+    monkeypatch.setattr(conv_winograd._Winograd, "apply", winograd := Mock(wraps=conv_winograd._Winograd.apply))
+    # Every RoI is sampled, since rounding may swap two proposals that nearly tie.
+    config = demo_config(FAMILY[kind], {"RETINANET.INFERENCE_TH": 0.0, "TRAIN.RPN_POST_NMS_TOP_N": 12})
     model, batch, fast = build_detector(config), random_batch(config), kernels_with(["rows", "onednn", "winograd"])
     losses, found = model.losses(batch), model.detect(batch)
     assert_close(model.with_kernels(fast).losses(batch), losses, atol=1e-5, rtol=1e-4)
     quickly = model.fused_for_inference(torch.float32).detect(batch)
     assert found.valid.any()
     assert_close(quickly.scores, found.scores, atol=1e-5, rtol=1e-4)
-    assert_close(quickly.masks[:, :3], found.masks[:, :3], atol=1e-4, rtol=1e-4)
+    assert_close(
+        *(map_tensors(lambda masks: masks[:, :3], each.extras) for each in (quickly, found)), atol=1e-4, rtol=1e-4
+    )
+    assert winograd.called
 
 
 @kinds
@@ -146,7 +155,7 @@ def test_detectrons_losses_by_hand():
     model, batch = build_detector(config), random_batch(config)
     for layer in (model.rpn.objectness, model.rpn.deltas, model.box_head.classes):
         torch.nn.init.zeros_(layer.weight)
-    targets = rpn_targets(model.rpn.grid(*batch.pixels.shape[2:]), batch, config, match)
+    targets = rpn_targets(model.rpn.grid(*batch.pixels.shape[2:]), batch, anchor_rules(config), config.TRAIN)
     errors = targets.deltas.abs()
     smooth = torch.where(errors < 1 / 9, errors**2 * 9 / 2, errors - 1 / 18).sum(2) * targets.positive
     losses = model.losses(batch)

@@ -13,16 +13,12 @@ from rcnn_cli.data.formats.coco_results import encode_results
 from rcnn_cli.data.loading.examples import Example
 from rcnn_cli.data.loading.transforms import Transform
 from rcnn_cli.debug.detectron_blobs import head_blobs
-from rcnn_cli.evaluation.evaluate import in_file_frame
-from rcnn_cli.inference.runner import by_image
-from rcnn_cli.model.anchors import AnchorGrid, anchor_levels
-from rcnn_cli.model.build import build_detector
+from rcnn_cli.inference.results import as_results
+from rcnn_cli.model.build import anchor_grid, anchor_levels, build_detector, proposal_rules
 from rcnn_cli.model.layers import by_anchor
 from rcnn_cli.model.roi_heads.postprocess import select_detections
 from rcnn_cli.model.roi_heads.targets import roi_targets
 from rcnn_cli.model.rpn.proposals import select_proposals
-from rcnn_cli.ops.matching import match
-from rcnn_cli.ops.nms import nms
 from rcnn_cli.structures import Proposals
 from tests.support import Golden, batch_of, golden_names, needs_shared, small_coco, write_coco
 
@@ -53,7 +49,7 @@ def test_proposals(name):
         if not training:  # im_info is then the canvas
             alone = alone._replace(pixels=alone.pixels[:, :, :height, :width])
         boxes, _, valid = select_proposals(
-            predicted[image, None], AnchorGrid(config)(*canvas), alone, limits, config, nms
+            predicted[image, None], anchor_grid(config)(*canvas), alone, proposal_rules(config, training)
         )
         own = rois[:, 0] == image
         best = rois[own][probs[own, 0].argsort(descending=True)[:share], 1:]
@@ -65,10 +61,10 @@ def test_roi_targets(name):
     case = Golden(name)
     config, (height, width, scale) = case.config({"TRAIN.BATCH_SIZE_PER_IM": 4000}), case["im_info"][0]
     is_object = (case["gt_classes"] > 0) & ~case["is_crowd"]
-    truth = {"boxes": case.boxes("boxes").numpy()[is_object], "labels": case["gt_classes"][is_object].astype(int)}
+    truth = {"gt_boxes": case.boxes("boxes").numpy()[is_object], "gt_labels": case["gt_classes"][is_object].astype(int)}
     batch, rois = batch_of(config, [blank((width, height), scale, **truth)]), case.boxes("rpn_rois", slice(1, 5))[None]
     proposals = Proposals(rois, torch.ones(rois.shape[:2]), torch.ones(rois.shape[:2], dtype=torch.bool))
-    blobs = head_blobs(roi_targets(proposals, batch, config, match), None, config)
+    blobs = head_blobs(roi_targets(proposals, batch, config.TRAIN, config.conventions.offset), None, config)
     fixed = {
         key: case[f"fixed_{key}" if f"fixed_{key}" in case else key]
         for key in ("is_fg", "is_bg", "max_classes", "bbox_targets")
@@ -105,7 +101,11 @@ def test_detections(name, tmp_path):
         boxes[0], case.tensor("pred_boxes").view(-1, 5, 4)[:, 1:] + torch.tensor([0, 0, 1, 1]), atol=1e-3, rtol=0
     )
     found = select_detections(
-        boxes.transpose(1, 2), case.tensor("cls_prob").T[None, 1:], config.TEST.SCORE_THRESH, config, nms
+        boxes.transpose(1, 2),
+        case.tensor("cls_prob").T[None, 1:],
+        config.TEST.SCORE_THRESH,
+        config.TEST,
+        config.conventions,
     )
     assert_detections(found, case, config.TEST.DETECTIONS_PER_IM)
 
@@ -113,7 +113,8 @@ def test_detections(name, tmp_path):
     coco["images"][0]["id"] = int(case["image_id"])
     coco["categories"] = [{"id": int(id), "name": f"c{id}"} for id in case["class_to_category_id"][1:]]
     dataset = read_coco(write_coco(tmp_path, coco), Findings())
-    written = json.loads(encode_results(in_file_frame(by_image(found)[0], dataset, 0, config), dataset))
+    results = as_results(found.by_image()[0], 0, original_size, np.ones(2), config)
+    written = json.loads(encode_results(results, dataset))
     ours, theirs = (
         np.array([[row["image_id"], row["category_id"], row["score"], *row["bbox"]] for row in rows])
         for rows in (written, json.loads(str(case["coco_results"])))

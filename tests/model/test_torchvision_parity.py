@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 from rcnn_cli import load
 from rcnn_cli.config.merge import Request
+from rcnn_cli.ops.fast import conv_winograd
 from rcnn_cli.runtime.fast_paths import kernels_with
 from rcnn_cli.weights.load_detector import loaded_model
 from rcnn_cli.weights.read import read_weights
@@ -63,7 +65,9 @@ def test_predict_gives_their_detections_on_real_photographs(rcnn):
 
 @pytest.mark.parametrize("fast_paths", [(), ("rows", "onednn", "winograd")])
 @pytest.mark.parametrize("kind", ["faster", "retinanet"])
-def test_losses_and_gradients_when_every_candidate_is_sampled(kind, fast_paths):
+def test_losses_and_gradients_when_every_candidate_is_sampled(kind, fast_paths, monkeypatch):
+    monkeypatch.setattr(conv_winograd, "_FEWEST_TILES", 0)  # these images are too small for it
+    monkeypatch.setattr(conv_winograd._Winograd, "apply", winograd := Mock(wraps=conv_winograd._Winograd.apply))
     everything = {"rpn_batch_size_per_image": 10**6, "box_batch_size_per_image": 10**4, "rpn_post_nms_top_n_train": 60}
     theirs = their_model(kind, 18, **(everything if kind == "faster" else {})).train()
     torch.save(theirs.state_dict(), "theirs.pth")
@@ -75,7 +79,7 @@ def test_losses_and_gradients_when_every_candidate_is_sampled(kind, fast_paths):
     first_label = 1 if kind == "retinanet" else 0  # its label 0 is our first class
     pictures = [torch.from_numpy(example.pixels).permute(2, 0, 1) / 255 for example in examples]
     targets = [
-        {"boxes": torch.from_numpy(each.boxes), "labels": torch.from_numpy(each.labels) - first_label}
+        {"boxes": torch.from_numpy(each.gt_boxes), "labels": torch.from_numpy(each.gt_labels) - first_label}
         for each in examples
     ]
     expected, losses = theirs(pictures, targets), ours.losses(batch_of(ours.config, examples))
@@ -89,6 +93,7 @@ def test_losses_and_gradients_when_every_candidate_is_sampled(kind, fast_paths):
     }
     assert_close(losses, {names[name]: loss for name, loss in expected.items()}, rtol=2e-4, atol=1e-6)
 
+    assert winograd.called == ("winograd" in fast_paths)
     sum(expected.values()).backward()
     sum(losses.values()).backward()
     gradients = {name: weight.grad for name, weight in theirs.named_parameters() if weight.grad is not None}

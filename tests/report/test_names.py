@@ -16,7 +16,7 @@ class Page(html.parser.HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.links, self.text = set(), [], ""
-        self.to_device(path.read_text("utf-8"))
+        self.feed(path.read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)

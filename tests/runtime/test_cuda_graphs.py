@@ -96,10 +96,19 @@ def test_a_graph_that_was_captured_in_a_host_programs_mode_replays_outside_it(mo
     image, autocast = np.zeros((48, 64, 3), np.uint8), []
     with mode():
         detector = load(untrained())
-        detector._inference.model.body.register_forward_hook(lambda *_: autocast.append(torch.is_autocast_enabled()))
+        forward = detector.model.body.forward
+        detector.model.body.forward = lambda pixels: autocast.append(torch.is_autocast_enabled()) or forward(pixels)
         detector.predict(image)
     assert counted(lambda: detector.predict(image))["replays"] == 1
     assert autocast == [False, False]
+
+
+def test_a_hook_fires_in_place_of_a_replay_until_it_is_removed():
+    image, detector, seen = np.zeros((48, 64, 3), np.uint8), load(untrained()), []
+    detector.predict(image)
+    with detector.model.rpn.objectness.register_forward_hook(lambda *call: seen.append(call[2].device)):
+        assert counted(lambda: detector.predict(image))["replays"] == 0
+    assert (seen, counted(lambda: detector.predict(image))["replays"]) == ([CARD] * 3, 1)
 
 
 def test_no_garbage_is_collected_during_a_capture():

@@ -69,9 +69,7 @@ def test_a_process_that_dies_ends_them_all_and_one_with_only_background_holds_up
     data = ["--data", write_coco(tmp_path, coco), "--val", "annotations.json"]
     with start(*TRAIN, *GROUPS, *data, "SOLVER.MAX_ITER=5000", "--processes", 2, "-o", "run") as process:
         wait_for(lambda: lines_in("run") > 8, process)
-        children = [
-            pid for pid in children_of(process.pid) if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()
-        ]
+        children = children_of(process.pid)
         os.kill(children[1], signal.SIGKILL)
         said = process.communicate(timeout=60)[1]
     assert (process.returncode, "Training process 1 died" in said, "Traceback" in said) == (1, True, False), said

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from rcnn_cli import RpnOnly
 from rcnn_cli.config.merge import build
+from rcnn_cli.model.backbone.interface import Backbone
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.layers import Conv
 from rcnn_cli.runtime.device import Runtime
@@ -36,6 +38,7 @@ def test_the_gradient_is_clipped_and_the_body_learns_more_slowly():
 
 
 SCHEDULE = {
+    "GROUP_NORM.NUM_GROUPS": 2,
     "SOLVER.LR_POLICY": "steps_with_decay",
     "SOLVER.STEPS": (0, 25),
     "SOLVER.BASE_LR": 0.1,
@@ -44,20 +47,27 @@ SCHEDULE = {
 }
 
 
+class TwoLayers(RpnOnly):
+    """A detector as far as its parameter groups go."""
+
+    def __init__(self, config):
+        super().__init__(config, Backbone(), Conv(2, 4, 3, config.GROUP_NORM), Conv(4, 3, 1))
+
+
 def solve(config, model, steps):
     """Yields each step's gradients, once it has been taken."""
     parameters = FlatParameters(model)
-    solver = OPTIMIZERS[config.SOLVER.OPTIMIZER](parameters, config)
+    optimizer = OPTIMIZERS[config.SOLVER.OPTIMIZER](parameters, config.SOLVER)
     for iteration in range(steps):
-        solver.update(torch.full_like(parameters.flat, torch.nan), torch.tensor(False), iteration)  # must do nothing
+        optimizer.update(torch.full_like(parameters.flat, torch.nan), torch.tensor(False), iteration)  # must do nothing
         gradient = torch.randn_like(parameters.flat)
-        solver.update(gradient.clone(), torch.tensor(True), iteration)
+        optimizer.update(gradient.clone(), torch.tensor(True), iteration)
         yield iteration, parameters.views(gradient)
 
 
 def test_the_update_is_detectrons_through_warm_up_and_a_drop():
-    config = build(SCHEDULE, {"GROUP_NORM.NUM_GROUPS": 2})
-    model = torch.nn.Sequential(Conv(2, 4, 3, config.GROUP_NORM), Conv(4, 3, 1))
+    config = build(SCHEDULE)
+    model = TwoLayers(config)
     weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     velocities = dict.fromkeys(weights, 0)
     for iteration, gradients in solve(config, model, 30):
@@ -73,10 +83,10 @@ def test_the_update_is_detectrons_through_warm_up_and_a_drop():
     ("name", "theirs", "options"), [("sgd", torch.optim.SGD, {"momentum": 0.9}), ("adamw", torch.optim.AdamW, {})]
 )
 def test_under_other_conventions_it_is_pytorchs(name, theirs, options):
-    config, model = (
-        build(SCHEDULE, {"MODEL.CONVENTIONS": "torchvision", "SOLVER.OPTIMIZER": name}),
-        torch.nn.Sequential(Conv(2, 4, 3)),
+    config = build(
+        SCHEDULE, {"MODEL.CONVENTIONS": "torchvision", "SOLVER.OPTIMIZER": name, "SOLVER.WEIGHT_DECAY_GN": 0.05}
     )
+    model = TwoLayers(config)
     weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     optimiser = theirs(weights.values(), weight_decay=0.05, **options)
     for iteration, gradients in solve(config, model, 30):

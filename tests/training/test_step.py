@@ -51,10 +51,10 @@ def test_a_loss_term_of_any_name_is_learnt_from_and_reported():
     config = demo_config()
     model = build_detector(config)
     weight = next(model.parameters())
-    model.losses = lambda _: {"novel": 3 * weight.sum()}
+    model.losses = lambda _: {"loss_novel": 3 * weight.sum()}
     step, expected = Step(model, Runtime(CPU), ProcessGroup()), 3 * weight.sum().item()
     outcome = step.outcome(step(random_batch(config), 0))
-    assert outcome.losses == pytest.approx({"novel": expected})
+    assert outcome.losses == pytest.approx({"loss_novel": expected})
     assert outcome.gradient_norm == pytest.approx(3 * weight.numel() ** 0.5)
 
 

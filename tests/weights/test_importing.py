@@ -90,7 +90,7 @@ def test_detectrons_imagenet_body_decides_how_it_is_fed(config):
     )
     weights = read_weights("R-50.pkl")
     cli_overrides = {"MODEL.NUM_CLASSES": 2, "MODEL.CONVENTIONS": "detectron"}
-    model = build_detector(with_weights(Request(tuple(read_layers(config)), cli_overrides), weights), False)
+    model = build_detector(with_weights(Request(tuple(read_layers(config)), cli_overrides), weights), initialise=False)
     load_for_training(model, weights, ["a"])
     assert (model.config.PIXEL_ORDER, model.config.RESNETS.STRIDE_1X1, model.config.PIXEL_STDS) == (
         "BGR",
@@ -191,11 +191,12 @@ def test_an_imagenet_body_gives_its_own_features(origin, file):
     cli_overrides |= {"RESNETS.NUM_GROUPS": 32, "RESNETS.WIDTH_PER_GROUP": 4} if "next" in origin else {}
     weights = read_weights(file)
     ours = build_detector(
-        with_weights(Request(tuple(read_layers("e2e_faster_rcnn_R-50-FPN_1x")), cli_overrides), weights), False
+        with_weights(Request(tuple(read_layers("e2e_faster_rcnn_R-50-FPN_1x")), cli_overrides), weights),
+        initialise=False,
     )
     load_for_training(ours, weights, ["a"])
     pixels = torch.randn(1, 3, 64, 96)
-    assert_close(ours.body(pixels)[5], torch.nn.Sequential(*list(theirs.children())[:8])(pixels), atol=1e-3, rtol=1e-3)
+    assert_close(ours.body(pixels)[-1], torch.nn.Sequential(*list(theirs.children())[:8])(pixels), atol=1e-3, rtol=1e-3)
     assert ours.config.PIXEL_ORDER == "RGB"
 
 
@@ -298,7 +299,7 @@ def test_a_file_that_is_cut_off_foreign_or_mismatched_is_refused_by_name(rcnn, d
         assert "cut is cut off" in rcnn("eval", "cut", status=2).err
     torch.save({"encoder.layer.0.weight": torch.ones(1)}, "foreign.pth")
     assert "encoder.layer.0.weight" in rcnn("eval", "foreign.pth", status=2).err
-    assert "only a ResNet body" in rcnn("predict", "body.pth", shapes / "images", status=2).err
+    assert "only a body" in rcnn("predict", "body.pth", shapes / "images", status=2).err
     said = rcnn("train", "--data", shapes, "TRAIN.WEIGHTS=body.pth", status=2).err
     assert "body.res2.0.convs.0.weight is [64, 64, 3, 3], not [64, 64, 1, 1]" in said
     assert "FPN.add_fpn_ResNet18_conv5_body" in said

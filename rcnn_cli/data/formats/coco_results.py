@@ -45,17 +45,21 @@ class Result(msgspec.Struct, gc=False, omit_defaults=True):
     segmentation: Rle | list[list[float]] | None = None
 
 
-def encode_results(results: Results, dataset: Dataset) -> bytes:
-    """With the annotation file's own ids. A class that it has no id for is left out."""
-    by_name = dataset.category_ids()
-    category_ids = [None, *(by_name.get(name) for name in dataset.classes)]
-    image_ids = dataset.images.own_ids()
+def result_rows(
+    results: Results, image_ids: Sequence[Id], category_ids: Sequence[Id | None], frames: Array
+) -> list[Result]:
+    """`category_ids` go by label, from 1, and a class whose id is None is left out. `frames` are the images' sizes."""
     columns = (results.images.tolist(), results.labels.tolist(), results.scores.tolist(), results.boxes_xywh.tolist())
-    masks: Sequence[Any] = results.rles(dataset.images.frames) if results.masks.any() else [None] * len(results)
-    return msgspec.json.encode(
-        [
-            Result(image_ids[image], category, score, box, mask)
-            for image, label, score, box, mask in zip(*columns, masks)
-            if (category := category_ids[label]) is not None
-        ]
-    )
+    masks: Sequence[Any] = results.rles(frames) if results.masks.any() else [None] * len(results)
+    return [
+        Result(image_ids[image], category, score, box, mask)
+        for image, label, score, box, mask in zip(*columns, masks)
+        if (category := category_ids[label - 1]) is not None
+    ]
+
+
+def encode_results(results: Results, dataset: Dataset) -> bytes:
+    """With the annotation file's own ids."""
+    by_name = dataset.category_ids()
+    category_ids = [by_name.get(name) for name in dataset.classes]
+    return msgspec.json.encode(result_rows(results, dataset.images.own_ids(), category_ids, dataset.images.frames))

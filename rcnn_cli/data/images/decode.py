@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 import sys
-import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -39,9 +38,6 @@ _DEEP_MODES = ("I", "F")
 # Pillow keeps only the high byte of 16-bit colour. Told that the bytes are in the other order, it keeps the low one.
 _DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
-warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # of damaged tags
 
 
 class ImageError(Exception):

@@ -1,7 +1,7 @@
 """Gathering examples into one batch on the host, padded to fixed shapes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,37 +10,51 @@ from torch import Tensor
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.loading.examples import Example
 from rcnn_cli.data.loading.transforms import Transform
+from rcnn_cli.messages import RunError
 
 
 class HostBatch(NamedTuple):
     """A batch on the host, in as few bytes as will do."""
 
-    pictures: list[Tensor]
+    images: list[Tensor]
     are_resized: list[bool]
     transforms: list[Transform]
     canvas: tuple[int, int]
-    rest: list[Array]  # the fields of `Batch` after `pixels`
+    fields: dict[str, Any]  # those of a `Batch` but `pixels`, as arrays
 
 
 def collate(examples: Sequence[Example], canvas: tuple[int, int]) -> HostBatch:
     transforms = [example.transform for example in examples]
-    original_sizes, sizes, scales = (np.array(column, np.float32) for column in zip(*transforms))
-    seeds = np.array([example.seed for example in examples], np.int64)
-    proposals, has_proposal = _stacked([example.proposals for example in examples])
-    gt_boxes, gt_valid = _stacked([example.boxes for example in examples])
-    gt_labels, _ = _stacked([example.labels for example in examples])
-    gt_masks, _ = _stacked([example.masks for example in examples])
-    gt_extents, _ = _stacked([example.mask_extents for example in examples])
-    rest: list[Array] = [sizes, original_sizes, scales, seeds, proposals, has_proposal]
-    rest += [gt_boxes, gt_labels, gt_valid, gt_masks, gt_extents]
-    pictures = [torch.from_numpy(example.pixels) for example in examples]
-    return HostBatch(pictures, [example.is_resized for example in examples], transforms, canvas, rest)
+    if len({frozenset(example.extras) for example in examples}) > 1:
+        raise RunError("`augment` must give every image the same `extras`, even one with no objects.")
+    fields = {
+        "sizes": np.array([each.size for each in transforms], np.float32),
+        "original_sizes": np.array([each.original_size for each in transforms], np.float32),
+        "scales": np.array([each.scale for each in transforms], np.float32),
+        "seeds": np.array([example.seed for example in examples], np.int64),
+        "has_proposal": _real_rows([example.proposals for example in examples]),
+        "gt_valid": _real_rows([example.gt_boxes for example in examples]),
+        **{
+            name: _padded([getattr(example, name) for example in examples])
+            for name in Example._fields
+            if name.startswith(("gt_", "proposals"))
+        },
+        "extras": {name: _padded([example.extras[name] for example in examples]) for name in examples[0].extras},
+    }
+    images = [torch.from_numpy(example.pixels) for example in examples]
+    return HostBatch(images, [example.is_resized for example in examples], transforms, canvas, fields)
 
 
-def _stacked(lists: Sequence[Array]) -> tuple[Array, Array]:
-    """Padded to a power of two, so that few shapes occur; and which rows are real."""
+def _real_rows(lists: Sequence[Array]) -> Array:
+    """Which rows are not padding. The lists are padded to a power of two, so that few shapes occur."""
     lengths = np.array([len(rows) for rows in lists])
-    valid = np.arange(max(16, 1 << int(lengths.max() - 1).bit_length())) < lengths[:, None]
-    stacked = np.zeros((*valid.shape, *lists[0].shape[1:]), lists[0].dtype)
-    stacked[valid] = np.concatenate(lists)
-    return stacked, valid
+    real: Array = np.arange(max(16, 1 << int(lengths.max() - 1).bit_length())) < lengths[:, None]
+    return real
+
+
+def _padded(lists: Sequence[Array]) -> Array:
+    real = _real_rows(lists)
+    longest = max(lists, key=len)  # an empty list may not have the others' shape or type
+    stacked = np.zeros((*real.shape, *longest.shape[1:]), longest.dtype)
+    stacked[real] = np.concatenate([rows for rows in lists if len(rows)] or [longest])
+    return stacked

@@ -8,120 +8,111 @@ import torch
 from PIL import Image
 
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.dataset import Array, Dataset, Objects
+from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats import proposals as stored
 from rcnn_cli.data.images.decode import DecodedImage, ImageError, read_image
 from rcnn_cli.data.loading.transforms import Transform, interpolate, resize_transform
-from rcnn_cli.data.segmentation import MASK_SIDE, parse_mask, small_mask
+from rcnn_cli.data.segmentation import parse_mask, small_masks
 from rcnn_cli.messages import RunError
 
 
 class SampleSpec(NamedTuple):
     """What one place in a batch is to hold."""
 
-    image: int
+    image: int  # a row of the data set's `Images`
     short_side: int
     max_side: int
     flipped: bool = False
     seed: int = 0
 
+    def transform(self, size: tuple[int, int], config: Config) -> Transform:
+        """What is to be done to an image of this width and height."""
+        resize = resize_transform(np.array(size), self.short_side, self.max_side, config.conventions.resize)
+        return resize._replace(flipped=self.flipped)
+
 
 class Example(NamedTuple):
-    """Boxes are in the image's own pixels, mirrored if it is."""
+    """An image and its objects after `transform`. Each field that starts with `gt_` becomes that of a `Batch`."""
 
     pixels: Array  # [H, W, 3] RGB
     is_resized: bool  # enlarging is left to the device, which is then sent fewer bytes
     transform: Transform
     seed: int = 0
     proposals: Array = np.zeros((0, 4), np.float32)
-    boxes: Array = np.zeros((0, 4), np.float32)
-    labels: Array = np.zeros(0, np.int64)
-    masks: Array = np.zeros((0, 0, 0), np.uint8)
-    mask_extents: Array = np.zeros((0, 4), np.float32)  # with no area for an object that has no mask
+    gt_boxes: Array = np.zeros((0, 4), np.float32)
+    gt_labels: Array = np.zeros(0, np.int64)
+    gt_masks: Array = np.zeros((0, 0, 0), np.uint8)
+    gt_extents: Array = np.zeros((0, 4), np.float32)  # with no area for an object that has no mask
+    extras: dict[str, Array] = {}  # noqa: RUF012  further targets, with a row for each object
 
 
-def example_of(picture: DecodedImage, sample: SampleSpec, config: Config) -> Example:
-    rule, image = config.conventions.resize, picture.image
-    transform = resize_transform(np.array(picture.size), sample.short_side, sample.max_side, rule)
-    if sample.flipped:
-        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+def example_of(image: Image.Image, transform: Transform, config: Config, seed: int = 0) -> Example:
+    """With no objects yet. A large image is shrunk here, and a small one is left for the device to enlarge."""
+    rule, image = config.conventions.resize, transform.image(image)
+    width, height = transform.size
     if rule == "eight_bit" and (transform.scale < 1).any():
         # An axis at a time, because Pillow rounds in between and its own order depends on its version.
-        for size in ((transform.size[0], image.height), (transform.size[0], transform.size[1])):
+        for size in ((width, image.height), (width, height)):
             image = image.resize(size, Image.Resampling.BILINEAR)
-        return Example(np.array(image), True, transform, sample.seed)
+        return Example(np.array(image), True, transform, seed)
     if transform.scale.prod() < 1 / 4:  # float32 takes four times the bytes
-        return Example(
-            interpolate(torch.from_numpy(np.array(image)), transform, rule).numpy(), True, transform, sample.seed
-        )
-    return Example(np.array(image), bool((transform.scale == 1).all()), transform, sample.seed)
+        return Example(interpolate(torch.from_numpy(np.array(image)), transform, rule).numpy(), True, transform, seed)
+    return Example(np.array(image), bool((transform.scale == 1).all()), transform, seed)
+
+
+def unlabelled_example(image: Image.Image, config: Config) -> Example:
+    """For detecting in an image that belongs to no data set."""
+    sample = SampleSpec(0, config.TEST.SCALE, config.TEST.MAX_SIZE)
+    return example_of(image, sample.transform(image.size, config), config)
 
 
 def inference_example(dataset: Dataset, sample: SampleSpec, config: Config) -> Example:
-    example = example_of(_decoded(dataset, sample, config, None), sample, config)
+    decoded = decode(dataset, sample.image, config)
+    transform = sample.transform(decoded.size, config)
+    example = example_of(decoded.image, transform, config)
     if not config.stored_proposals:
         return example
     offset, limit = config.conventions.offset, config.TEST.PROPOSAL_LIMIT
-    boxes = stored.tidy(dataset.images.proposals.row(sample.image), example.transform.original_size, offset)
+    boxes = stored.tidy(dataset.images.proposals.row(sample.image), transform.original_size, offset)
     boxes = boxes[:limit] if limit > 0 else boxes
     if config.DEDUP_BOXES > 0:
-        boxes = stored.distinct(boxes, np.tile(example.transform.scale, 2) * config.DEDUP_BOXES, offset)
-    return example._replace(proposals=boxes)
+        boxes = stored.distinct(boxes, np.tile(transform.scale, 2) * config.DEDUP_BOXES, offset)
+    return example._replace(proposals=transform.boxes(boxes))
 
 
 def training_example(dataset: Dataset, sample: SampleSpec, config: Config) -> Example:
     # A large JPEG decodes faster at a fraction of its size, which an antialiased resize all but hides. Inference never
     # does so, since a file must give the detections that its array gives.
     least_side = 2 * sample.short_side if config.conventions.resize == "eight_bit" else None
-    return with_truth(
-        example_of(_decoded(dataset, sample, config, least_side), sample, config), dataset, sample, config
-    )
+    decoded = decode(dataset, sample.image, config, least_side)
+    example = example_of(decoded.image, sample.transform(decoded.size, config), config, sample.seed)
+    return with_objects(example, dataset, sample.image, config)
 
 
-def with_truth(example: Example, dataset: Dataset, sample: SampleSpec, config: Config) -> Example:
-    objects = dataset.objects_of(sample.image)
-    scale = np.tile(dataset.images.box_scales[sample.image], 2)
-    width = example.transform.original_size[0]
-    offset = config.conventions.offset
-
-    boxes = dataset.images.corners(objects.boxes_xywh, sample.image)
+def with_objects(example: Example, dataset: Dataset, image: int, config: Config) -> Example:
+    """`example` with the ground truth of that `image` of the data set, after the same transform. Crowds aside."""
+    objects, transform, offset = dataset.objects_of(image), example.transform, config.conventions.offset
+    boxes = dataset.images.corners(objects.boxes_xywh, image)
     single = ~objects.is_crowd
-    example = example._replace(boxes=flip_boxes(boxes[single], sample.flipped, width), labels=objects.labels[single])
+    example = example._replace(gt_boxes=transform.boxes(boxes[single]), gt_labels=objects.labels[single])
     if config.stored_proposals:
-        proposals = stored.tidy(dataset.images.proposals.row(sample.image), example.transform.original_size, offset)
+        proposals = stored.tidy(dataset.images.proposals.row(image), transform.original_size, offset)
         proposals = stored.outside_crowds(proposals, boxes[~single], config.TRAIN.CROWD_FILTER_THRESH)
-        example = example._replace(proposals=flip_boxes(proposals, sample.flipped, width))
+        example = example._replace(proposals=transform.boxes(proposals))
     if config.MODEL.MASK_ON:
-        masks, extents = _masks(objects[single])
-        example = example._replace(
-            masks=masks[..., :: -1 if sample.flipped else 1],
-            mask_extents=flip_boxes(extents * scale, sample.flipped, width - offset),
-        )
+        masks, extents = small_masks([parse_mask(objects.masks.row(row)) for row in np.flatnonzero(single).tolist()])
+        extents = extents * np.tile(dataset.images.box_scales[image], 2)
+        example = example._replace(gt_masks=transform.masks(masks), gt_extents=transform.boxes(extents, offset))
     return example
 
 
-def flip_boxes(boxes: Array, flipped: bool, width: float) -> Array:
-    """As float32, and mirrored if the image is."""
-    mirrored = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0]
-    return (mirrored if flipped else boxes).astype(np.float32)
-
-
-def _masks(objects: Objects) -> tuple[Array, Array]:
-    masks = np.zeros((len(objects), MASK_SIDE, MASK_SIDE), np.uint8)
-    extents = np.zeros((len(objects), 4))
-    for row in np.flatnonzero(objects.masks.lengths).tolist():
-        masks[row], extents[row] = small_mask(parse_mask(objects.masks.row(row)))
-    return masks, extents
-
-
-def _decoded(dataset: Dataset, sample: SampleSpec, config: Config, least_side: int | None) -> DecodedImage:
+def decode(dataset: Dataset, image: int, config: Config, least_side: int | None = None) -> DecodedImage:
+    """An image that passed the checks. If it fails now, that is a fault of the run and not of its input."""
     images = dataset.images
     try:
-        picture = read_image(images.paths[sample.image], images.upright[sample.image], least_side, config.PIXEL_RANGE)
-        if list(picture.size) != images.sizes[sample.image].tolist():
+        decoded = read_image(images.paths[image], images.upright[image], least_side, config.PIXEL_RANGE)
+        if list(decoded.size) != images.sizes[image].tolist():
             raise ImageError("its size has changed")
     except ImageError as error:
-        raise RunError(
-            f"The image {os.fsdecode(images.paths[sample.image])} can no longer be read: {error}."
-        ) from error
-    return picture
+        raise RunError(f"The image {os.fsdecode(images.paths[image])} can no longer be read: {error}.") from error
+    return decoded

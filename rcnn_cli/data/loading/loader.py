@@ -1,4 +1,4 @@
-"""Making batches in other processes while the model runs."""
+"""Making batches in other processes, or threads, while the model runs."""
 
 import gc
 import itertools
@@ -8,7 +8,8 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.loading.collate import HostBatch, collate
 from rcnn_cli.data.loading.examples import Example, SampleSpec
+from rcnn_cli.data.loading.prefetch import prefetched
 from rcnn_cli.data.loading.sampler import BatchSpec
 from rcnn_cli.messages import RunError, first_few
 
@@ -31,9 +33,12 @@ class _BatchMaker(data.Dataset[HostBatch | RunError]):
     def __init__(self, dataset: Dataset, load: Load, config: Config) -> None:
         self.dataset, self.load, self.config = dataset, load, config
 
+    def make(self, spec: BatchSpec) -> HostBatch:
+        return collate([self.load(self.dataset, sample, self.config) for sample in spec.samples], spec.canvas)
+
     def __getitem__(self, spec: BatchSpec) -> HostBatch | RunError:
         try:
-            return collate([self.load(self.dataset, sample, self.config) for sample in spec.samples], spec.canvas)
+            return self.make(spec)
         except RunError as error:
             return error  # if raised, it would arrive wrapped in the worker's traceback
 
@@ -41,41 +46,61 @@ class _BatchMaker(data.Dataset[HostBatch | RunError]):
 def load_batches(
     dataset: Dataset, specs: Iterable[BatchSpec], load: Load, config: Config, workers: int
 ) -> Generator[HostBatch, None, None]:
-    """The batch of each plan, in order. Closing the generator ends the workers."""
+    """The batch of each spec, in order. Closing the generator ends the workers."""
+    maker = _BatchMaker(dataset, load, config)
+    if workers and sys.platform == "linux":
+        return _in_processes(maker, specs, workers)
+    # Elsewhere a process cannot be forked. It would import the user's script again, and be sent the whole data set.
+    made = prefetched(maker.make, specs, workers) if workers else map(maker.make, specs)
+    return (host_batch for host_batch in made)
+
+
+def _in_processes(maker: _BatchMaker, specs: Iterable[BatchSpec], workers: int) -> Generator[HostBatch, None, None]:
     asked, awaited = itertools.tee(specs)
     loader = data.DataLoader(
-        _BatchMaker(dataset, load, config),
+        maker,
         batch_size=None,
         sampler=asked,
         num_workers=workers,
-        collate_fn=_Parcel,
+        collate_fn=_WorkerResult,
         worker_init_fn=_follow_parent,
-        prefetch_factor=_AHEAD if workers else None,
-        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,  # they share the data set
+        prefetch_factor=_AHEAD,
+        multiprocessing_context="fork",  # they share the data set
         generator=torch.Generator(),
     )
-    gc.freeze()  # or a forked worker might collect its parent's garbage, and free a GPU's memory that it cannot reach
-    parcels = iter(loader)
-    gc.unfreeze()
-    if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
-        # PyTorch's handler reports a dead worker wherever the main thread is, which could be halfway through an update.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with _forking():
+        results = iter(loader)
     try:
         for spec in awaited:
             try:
-                parcel = next(parcels)
+                result = next(results)
             except (RuntimeError, OSError, EOFError) as error:
-                names = first_few([dataset.images.names[sample.image] for sample in spec.samples])
+                names = first_few([maker.dataset.images.names[sample.image] for sample in spec.samples])
                 raise RunError(
                     f"A process that loads images died before it delivered {names}: {error}. It may have run out of "
                     "memory; DATA_LOADER.NUM_THREADS 0 loads them in the main process."
                 ) from None
-            yield parcel.opened()
+            yield result.unpacked()
     finally:
-        del parcels
+        del results
 
 
-class _Parcel:
+@contextmanager
+def _forking() -> Iterator[None]:
+    """Around the start of the workers. It leaves the process's garbage collector and signal handlers as they were."""
+    was_frozen, handler = gc.get_freeze_count(), signal.getsignal(signal.SIGCHLD)
+    gc.freeze()  # or a forked worker might collect its parent's garbage, and free a GPU's memory that it cannot reach
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+        # PyTorch's handler reports a dead worker wherever the main thread is, which could be halfway through an update.
+        if signal.getsignal(signal.SIGCHLD) != handler:
+            signal.signal(signal.SIGCHLD, handler or signal.SIG_DFL)
+
+
+class _WorkerResult:
     """A worker's result on its way. Tensors travel through shared memory, and arrays through a pipe, which is slower.
 
     Docker gives a container 64 MB of shared memory, and a process that overruns it is killed.
@@ -85,30 +110,24 @@ class _Parcel:
         self.content: HostBatch | RunError = content
         self.arrays = []
         if isinstance(content, HostBatch) and (worker := data.get_worker_info()) and _SHARED_MEMORY.exists():
-            in_flight = sum(picture.nbytes for picture in content.pictures) * worker.num_workers * _AHEAD
+            in_flight = sum(image.nbytes for image in content.images) * worker.num_workers * _AHEAD
             if shutil.disk_usage(_SHARED_MEMORY).free < max(8 * in_flight, 256 << 20):
-                self.arrays = [picture.numpy() for picture in content.pictures]
-                self.content = content._replace(pictures=[])
+                self.arrays = [image.numpy() for image in content.images]
+                self.content = content._replace(images=[])
 
-    def opened(self) -> HostBatch:
+    def unpacked(self) -> HostBatch:
         if isinstance(self.content, RunError):
             raise self.content
-        return self.content._replace(pictures=self.content.pictures or list(map(torch.from_numpy, self.arrays)))
+        return self.content._replace(images=self.content.images or list(map(torch.from_numpy, self.arrays)))
 
 
 def _follow_parent(_: int) -> None:
     """Leave signals from the terminal to the parent, which has a state to save, and end when it does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
-    end_with_parent()
-
-
-def end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
+    os.setpgrp()
 
     def wait() -> None:
-        if parent is not None:
+        if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.loading.collate import HostBatch
 from rcnn_cli.data.loading.transforms import interpolate
-from rcnn_cli.structures import Batch
+from rcnn_cli.structures import Batch, tensors_of, with_tensors
 
 
 @cache
@@ -21,7 +22,7 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class ToDevice:
-    """Sends a packed batch to the device, which enlarges, normalises and pads the images."""
+    """Sends a batch to the device, which enlarges, normalises and pads the images."""
 
     def __init__(
         self, config: Config, device: torch.device, dtype: torch.dtype = torch.float32, in_triton: bool = False
@@ -33,43 +34,41 @@ class ToDevice:
         self.std = torch.tensor(config.PIXEL_STDS, dtype=torch.float32, device=device)
 
     def __call__(self, host_batch: HostBatch) -> Batch:
-        canvas = torch.empty(
-            len(host_batch.pictures), *host_batch.canvas[::-1], 3, dtype=self.dtype, device=self.device
-        )
-        rest = (self._fill_in_triton if self.in_triton else self._fill)(canvas, host_batch)
-        return Batch(canvas.permute(0, 3, 1, 2), *rest)
+        width, height = host_batch.canvas
+        canvas = torch.empty(len(host_batch.images), height, width, 3, dtype=self.dtype, device=self.device)
+        fields = (self._fill_in_triton if self.in_triton else self._fill)(canvas, host_batch)
+        return Batch(canvas.permute(0, 3, 1, 2), **fields)
 
-    def _fill(self, canvas: Tensor, host_batch: HostBatch) -> list[Tensor]:
-        """Draw the images on `canvas` [B, H, W, 3]. Gives the batch's other fields, on the device."""
-        _, sent = self._send([*host_batch.pictures, *map(torch.from_numpy, host_batch.rest)])
-        for place, picture, is_resized, transform in zip(
-            canvas.zero_(), sent, host_batch.are_resized, host_batch.transforms
+    def _fill(self, canvas: Tensor, host_batch: HostBatch) -> dict[str, Any]:
+        """Draw the images on `canvas` [B, H, W, 3]. Return the batch's other fields, on the device."""
+        _, (images, fields) = self._send((host_batch.images, host_batch.fields))
+        for place, image, is_resized, transform in zip(
+            canvas.zero_(), images, host_batch.are_resized, host_batch.transforms
         ):
-            picture = picture.flip(2) if self.is_bgr else picture
-            picture = picture if is_resized else interpolate(picture, transform, self.rule)
-            torch.div(picture - self.mean, self.std, out=place[: len(picture), : picture.shape[1]])
-        return sent[len(canvas) :]
+            image = image.flip(2) if self.is_bgr else image
+            image = image if is_resized else interpolate(image, transform, self.rule)
+            torch.div(image - self.mean, self.std, out=place[: len(image), : image.shape[1]])
+        return dict(fields)
 
-    def _fill_in_triton(self, canvas: Tensor, host_batch: HostBatch) -> list[Tensor]:
+    def _fill_in_triton(self, canvas: Tensor, host_batch: HostBatch) -> dict[str, Any]:
+        """`_fill` in one launch."""
         from rcnn_cli.ops.fast.canvas_triton import fill  # not every platform has Triton
 
+        images, transforms = host_batch.images, host_batch.transforms
         sources = [
-            [start, picture.itemsize, picture.shape[1], picture.shape[0], *transform.size.tolist()]
-            for start, picture, transform in zip(
-                _starts(host_batch.pictures), host_batch.pictures, host_batch.transforms
-            )
+            [start, image.itemsize, image.shape[1], image.shape[0], *transform.size.tolist()]
+            for start, image, transform in zip(_starts(images), images, transforms)
         ]
-        steps = [
-            np.ones(2) if done else 1 / each.scale for done, each in zip(host_batch.are_resized, host_batch.transforms)
-        ]
-        arrays = [np.array(sources, np.int64), np.array(steps, np.float32), *host_batch.rest]
-        whole, sent = self._send([*host_batch.pictures, *map(torch.from_numpy, arrays)])
-        where, apart, *rest = sent[len(canvas) :]
+        steps = [np.ones(2) if done else 1 / each.scale for done, each in zip(host_batch.are_resized, transforms)]
+        whole, (_, where, apart, fields) = self._send(
+            (images, np.array(sources, np.int64), np.array(steps, np.float32), host_batch.fields)
+        )
         fill(canvas, whole, where, apart, self.mean, self.std, self.is_bgr, self.rule == "eight_bit")
-        return rest
+        return dict(fields)
 
-    def _send(self, tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """In one copy. Gives all the bytes on the device, and each tensor as a view of them."""
+    def _send(self, nested: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
+        """Copy `nested` arrays and tensors in one go. Return the device's bytes, and `nested` as views of them."""
+        tensors = [torch.as_tensor(each) for each in tensors_of(nested)]
         starts = _starts(tensors)
 
         def views(whole: Tensor) -> list[Tensor]:
@@ -80,7 +79,7 @@ class ToDevice:
         for place, tensor in zip(views(staged), tensors):
             place.copy_(tensor)
         whole = self._beside_the_step(staged) if on_gpu else staged.to(self.device)
-        return whole, views(whole)
+        return whole, with_tensors(nested, views(whole))
 
     def _beside_the_step(self, pinned: Tensor) -> Tensor:
         """From pinned memory and on a stream of its own, the copy overlaps the step before."""
@@ -93,8 +92,8 @@ class ToDevice:
 
     def shown(self, pixels: Tensor) -> Array:
         """Network input [3, H, W] as an RGB image again."""
-        picture = (pixels.permute(1, 2, 0) * self.std + self.mean).round().clamp(0, 255).byte()
-        return (picture.flip(2) if self.is_bgr else picture).cpu().numpy()
+        image = (pixels.permute(1, 2, 0) * self.std + self.mean).round().clamp(0, 255).byte()
+        return (image.flip(2) if self.is_bgr else image).cpu().numpy()
 
 
 def _starts(tensors: Sequence[Tensor]) -> list[int]:

@@ -1,4 +1,6 @@
-"""Resizing an image to a shorter side, with a cap on the longer one. Each of the conventions does it its own way.
+"""What is done to an image on its way to the network: it may be mirrored, and is then resized.
+
+It is resized to a shorter side, with a cap on the longer one. Each of the conventions has its own rule for that:
 
 one_scale   Detectron: one factor for both axes, the size rounded, bilinear with no antialiasing
 floored     torchvision: the size floored, so a factor for each axis, bilinear with no antialiasing
@@ -9,18 +11,43 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from rcnn_cli.config.conventions import Resize
 from rcnn_cli.data.dataset import Array
+from rcnn_cli.structures import ImageDetections
 
 
 class Transform(NamedTuple):
-    """Each is [..., 2]."""
+    """One record for an image and all that lies on it. The arrays are [2], or [..., 2] for many images at once.
+
+    The model works on boxes in the original pixels, and applies `scale` itself where it needs to.
+    """
 
     original_size: Array
-    size: Array
+    size: Array  # after resizing
     scale: Array
+    flipped: bool = False
+
+    def image(self, image: Image.Image) -> Image.Image:
+        """Still at its own size. Resizing is left to whoever can do it with the least work."""
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flipped else image
+
+    def boxes(self, boxes: Array, offset: int = 0) -> Array:
+        """`boxes` [N, 4] as float32. With an `offset` of 1, they are mirrored as inclusive corners are."""
+        width = self.original_size[0] - offset
+        mirrored = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0]
+        return (mirrored if self.flipped else boxes).astype(np.float32)
+
+    def masks(self, masks: Array) -> Array:
+        """`masks` [N, S, S], each of which is drawn over its own box."""
+        return masks[..., ::-1].copy() if self.flipped else masks
+
+    def inverse(self, found: ImageDetections) -> ImageDetections:
+        """Bring the model's detections back onto the image as it was given. Mirroring twice changes nothing."""
+        masks = {name: self.masks(each) for name, each in found.extras.items() if name == "masks"}
+        return found._replace(boxes=self.boxes(found.boxes), extras=found.extras | masks)
 
 
 def resize_transform(original_size: Array, short_side: int | Array, max_side: int, rule: Resize) -> Transform:

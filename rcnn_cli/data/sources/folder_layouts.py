@@ -38,6 +38,18 @@ def validation_file(folder: Path) -> Path | None:
     return _the_one(files, folder, "--val") if files else None
 
 
+def file_for_testing(folder: Path) -> Path:
+    if not (files := _by_role(folder).get("test")):
+        raise InputError(f"{folder} has no test split, such as a test.json. Name the json to score with --data.")
+    return _the_one(files, folder, "--data")
+
+
+def folder_of(file: Path) -> Path:
+    """The folder of the data set that an annotation file belongs to."""
+    is_inside = file.parent.name.lower() == "annotations" or split_named(file.parent.name)
+    return file.parent.parent if is_inside else file.parent
+
+
 def split_of(file: Path) -> SplitName | None:
     """The split that a file's name, or else its folder's, plainly says that it holds."""
     return split_named(file.stem) or split_named(file.absolute().parent.name)

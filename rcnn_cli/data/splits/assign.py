@@ -15,17 +15,17 @@ from rcnn_cli.data.checks.boxes import for_scoring, for_training
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.checks.leaks import TOO_GOOD, compare_classes, without_leaks
 from rcnn_cli.data.dataset import Array, Dataset, union
-from rcnn_cli.data.file_names import split_mentioned
+from rcnn_cli.data.file_names import SplitName, split_mentioned
 from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.read import Reader, labelled_as, read_checked, read_training_files
-from rcnn_cli.data.sources.folder_layouts import split_of, validation_file
-from rcnn_cli.data.sources.locate import absolute_data_paths, scoring_settings
+from rcnn_cli.data.sources.folder_layouts import file_for_testing, folder_of, split_of, validation_file
+from rcnn_cli.data.sources.locate import NO_DATA, absolute_data_paths, data_settings, scoring_settings, source_of
 from rcnn_cli.data.splits.holdout import hold_out, hold_out_by_name
 from rcnn_cli.data.splits.split_file import Split
 from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError, counted
 
-HELD_OUT = "held out"
+HELD_OUT, TRAINED_ON = "held out", "train"
 
 
 class Data(NamedTuple):
@@ -38,10 +38,15 @@ class Data(NamedTuple):
 
 
 class ScoredSet(NamedTuple):
-    name: str  # as in `TEST.DATASETS`, or HELD_OUT
+    name: str  # as in `TEST.DATASETS`, or HELD_OUT or TRAINED_ON
     whole: Dataset
     held: Array | None = None  # the images of `whole` that are scored, if not all
     split: Split | None = None  # which chose them
+
+    @property
+    def part(self) -> str:
+        """Which part of its files it is. Empty for all of them."""
+        return self.name if self.split else ""
 
     @property
     def dataset(self) -> Dataset:
@@ -166,6 +171,48 @@ def scored_sets(
     return sets
 
 
+def sets_of_split(
+    split: SplitName,
+    config: Config,
+    data: Sequence[Path],
+    cli_overrides: Settings,
+    own: Split | None,
+    findings: Findings,
+    read: Reader,
+) -> list[ScoredSet]:
+    """`scored_sets` for any `--split`."""
+    if split == "val":
+        return scored_sets(config, data, cli_overrides, own, findings, read)
+    if split == "train":
+        return [_trained_on(config, data, cli_overrides, own, findings, read)]
+    if data:
+        files = [file_for_testing(folder) if (folder := expand_home(path)).is_dir() else path for path in data]
+        return scored_sets(config, files, cli_overrides, own, findings, read)
+    if not config.TRAIN.DATASETS:
+        raise InputError(NO_DATA)
+    folders = [folder_of(source_of(name, config, "TRAIN").annotations) for name in config.TRAIN.DATASETS]
+    tests = {"TEST.DATASETS": tuple(str(file_for_testing(folder)) for folder in dict.fromkeys(folders))}
+    return scored_sets(config, (), cli_overrides | tests, own, findings, read)
+
+
+def _trained_on(
+    config: Config, data: Sequence[Path], cli_overrides: Settings, own: Split | None, findings: Findings, read: Reader
+) -> ScoredSet:
+    """The training files, less the images that are held out of them."""
+    if data:
+        given = updated(config, data_settings(data))
+        is_own = absolute_data_paths(given)["TRAIN.DATASETS"] == config.TRAIN.DATASETS
+        config = config if is_own else updated(given, {"EXIF": "auto"})
+    config = updated(config, cli_overrides)
+    if not config.TRAIN.DATASETS:
+        raise InputError(NO_DATA)
+    whole = union([read(config, "TRAIN", index, findings) for index in range(len(config.TRAIN.DATASETS))])
+    if absolute_data_paths(config)["TEST.DATASETS"]:
+        return ScoredSet(TRAINED_ON, whole)
+    held_out = _held_out_set(whole, own, False, Findings())
+    return held_out._replace(name=TRAINED_ON, held=None if held_out.held is None else ~held_out.held)
+
+
 def _held_out_set(whole: Dataset, own: Split | None, is_own_data: bool, findings: Findings) -> ScoredSet:
     if own and own.held_out and (is_own_data or own.describes(whole.images)):
         held = own.sides(whole.images)[1]
@@ -186,6 +233,8 @@ def held_out_results(
     if held is None:
         return whole, results
     covered = np.isin(np.arange(len(held)), results.images)
+    if scored.name == TRAINED_ON:
+        return _only(whole, held, results)
     if not is_stored and (covered & ~held).any() and (by_name := hold_out_by_name(whole))[covered].all():
         held = by_name  # they are of a run that stored no split
     others, what = whole.images.names[covered & ~held], "with detections, outside the held-out part"
@@ -194,16 +243,20 @@ def held_out_results(
     else:
         fix = "Most of that part has none. Name the run that made them, or give a json to score all of it."
         findings.group("warning" if covered[held].any() else "error", whole.source, others, "image", what, fix)
-    results = results[held[results.images]]
-    return whole.with_images(held), replace(results, images=(np.cumsum(held) - 1)[results.images])
+    return _only(whole, held, results)
 
 
-def data_and_split(dataset: Dataset, held_out: bool) -> dict[str, str]:
-    """Which files and which split `dataset` is, for a result to say. Results get passed around, so with no path."""
+def _only(whole: Dataset, kept: Array, results: Results) -> tuple[Dataset, Results]:
+    results = results[kept[results.images]]
+    return whole.with_images(kept), replace(results, images=(np.cumsum(kept) - 1)[results.images])
+
+
+def data_and_split(dataset: Dataset, part: str = "") -> dict[str, str]:
+    """The names of the files and of the split that a result is for. Results get passed around, so with no path."""
     files = [Path(file) for file in dataset.files]
     names = [f"{file.parent.name}/{file.name}" if _folder_names_split(file) else file.name for file in files]
     splits = dict.fromkeys(split_of(file) or "all" for file in files)
-    return {"data": " + ".join(names), "split": HELD_OUT if held_out else " + ".join(splits)}
+    return {"data": " + ".join(names), "split": part or " + ".join(splits)}
 
 
 def _folder_names_split(file: Path) -> bool:

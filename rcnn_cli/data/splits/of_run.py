@@ -39,6 +39,11 @@ def _record(run: Path) -> Record:
     return read_json(run / RUN, Record, "a run's record")
 
 
+def own_code_of_run(source: str | None) -> dict[str, str]:
+    """The names of what was passed in from Python to train the run that `source` belongs to."""
+    return dict(_record(run).get("own_code", {})) if (run := run_of(source)) else {}
+
+
 def has_split(about: Record) -> bool:
     """The first release stored only checksums, and chose its validation images anew each time."""
     return "split" in about

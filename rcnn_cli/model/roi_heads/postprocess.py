@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from rcnn_cli.config.schema import Config
+from rcnn_cli.config.conventions import Conventions
+from rcnn_cli.config.schema import TestConfig
 from rcnn_cli.ops import boxes as box_ops
-from rcnn_cli.ops.kernels import Nms
+from rcnn_cli.ops.kernels import PLAIN, Kernels
 from rcnn_cli.ops.nms import suppression_limit
 from rcnn_cli.ops.soft_nms import soft_nms, vote
 from rcnn_cli.structures import Detections
@@ -15,14 +16,18 @@ def best_detections(boxes: Tensor, scores: Tensor, labels: Tensor, count: int, t
     """The `count` best of `boxes` [B, N, 4], where a score of 0 marks a box that is out. Ties get no extra places."""
     scores, best = scores.topk(min(count, scores.shape[1]), dim=1)
     boxes = torch.where(scores[..., None] > 0, box_ops.take(boxes, best), 0)
-    no_masks = scores.new_zeros(*scores.shape, 0, 0)
-    return Detections(boxes, scores, labels.gather(1, best), scores > 0, top_score, no_masks)
+    return Detections(boxes, scores, labels.gather(1, best), scores > 0, top_score, extras={})
 
 
-def select_detections(boxes: Tensor, scores: Tensor, threshold: Tensor | float, config: Config, nms: Nms) -> Detections:
+def select_detections(
+    boxes: Tensor,
+    scores: Tensor,
+    threshold: Tensor | float,
+    test: TestConfig,
+    conventions: Conventions,
+    kernels: Kernels = PLAIN,
+) -> Detections:
     """Threshold and thin each class's `boxes` [B, K - 1, R, 4] by their `scores` [B, K - 1, R], then keep the best."""
-    test = config.TEST
-    conventions = config.conventions
     top_score = scores.amax((1, 2))
     large_enough = (box_ops.sides(boxes) >= conventions.smallest_detection).all(3)
     scores = torch.where((scores > threshold) & large_enough, scores, 0)
@@ -32,7 +37,7 @@ def select_detections(boxes: Tensor, scores: Tensor, threshold: Tensor | float, 
     else:
         scores, order = scores.sort(dim=2, descending=True)
         boxes = box_ops.take(boxes, order)
-        survives = nms(boxes, scores > 0, suppression_limit(test.NMS, conventions))
+        survives = kernels.nms(boxes, scores > 0, suppression_limit(test.NMS, conventions))
         kept_scores, picks = torch.where(survives, scores, 0).topk(count, dim=2)
     kept = box_ops.take(boxes, picks)
     if test.BBOX_VOTE.ENABLED:

@@ -1,44 +1,57 @@
 """From the RPN's prediction for every anchor to a short list of proposals."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rcnn_cli.config.schema import Config, TestConfig, TrainConfig
 from rcnn_cli.model.anchors import Anchors
 from rcnn_cli.ops import boxes as box_ops
-from rcnn_cli.ops.kernels import Nms
-from rcnn_cli.ops.nms import suppression_limit
+from rcnn_cli.ops.kernels import PLAIN, Kernels
 from rcnn_cli.structures import Batch, Proposals
 
 
+class ProposalRules(NamedTuple):
+    """How proposals are chosen. Training and testing each have their own."""
+
+    before_nms: int  # kept a level; all, if 0
+    after_nms: int  # kept an image
+    nms_iou: float  # the largest overlap that does not suppress
+    min_side: float  # in the image's original pixels
+    clip_to_canvas: bool  # otherwise to the image
+    max_log_growth: float
+    offset: int  # see `Conventions`
+
+
 def select_proposals(
-    predicted: Tensor, anchors: Anchors, batch: Batch, limits: TrainConfig | TestConfig, config: Config, nms: Nms
+    predicted: Tensor, anchors: Anchors, batch: Batch, rules: ProposalRules, kernels: Kernels = PLAIN
 ) -> Proposals:
-    """Move each level's best anchors, thin them by NMS, and keep the best of all levels (Faster R-CNN section 3.3)."""
-    conventions, offset = config.conventions, config.conventions.offset
-    indices, real = best_of_each_level(predicted[..., 0], anchors.counts, limits.RPN_PRE_NMS_TOP_N)  # [B, levels, N]
+    """Move each level's best anchors, thin them by NMS, and keep the best of all levels (Faster R-CNN section 3.3).
+
+    `predicted` is [B, A, 5]: each anchor's objectness logit and its deltas.
+    """
+    offset = rules.offset
+    indices, real = best_of_each_level(predicted[..., 0], anchors.counts, rules.before_nms)  # [B, levels, N]
     chosen = box_ops.take(predicted, indices.flatten(1)).unflatten(1, indices.shape[1:])
-    boxes = box_ops.decode(anchors.boxes[indices], chosen[..., 1:], config.BBOX_XFORM_CLIP)
-    bounds = _canvas_sizes(batch) if isinstance(limits, TestConfig) and conventions.test_in_padding else batch.sizes
+    boxes = box_ops.decode(anchors.boxes[indices], chosen[..., 1:], rules.max_log_growth)
+    bounds = _canvas_sizes(batch) if rules.clip_to_canvas else batch.sizes
     boxes = box_ops.clip(boxes, bounds[:, None, None], offset)
 
     original_sides = (box_ops.sides(boxes) - offset) / batch.scales[:, None, None] + offset
-    large_enough = (original_sides >= max(limits.RPN_MIN_SIZE, conventions.smallest_proposal)).all(3)
-    kept = nms(boxes, real & large_enough, suppression_limit(limits.RPN_NMS_THRESH, conventions))
+    kept = kernels.nms(boxes, real & (original_sides >= rules.min_side).all(3), rules.nms_iou)
 
-    count = limits.RPN_POST_NMS_TOP_N
-    if isinstance(limits, TrainConfig) and conventions.shared_proposals and config.FPN.FPN_ON:
-        # Detectron lets a GPU's images compete for this many. Here each has its share, whatever its batch-mates.
-        count = max(1, count // min(limits.IMS_PER_BATCH, 2))
     logits = torch.where(kept, chosen[..., 0], -torch.inf).flatten(1)
-    logits, best = logits.topk(min(count, logits.shape[1]), dim=1)
+    logits, best = logits.topk(min(rules.after_nms, logits.shape[1]), dim=1)
     valid = logits > -torch.inf
     return Proposals(torch.where(valid[..., None], box_ops.take(boxes.flatten(1, 2), best), 0), logits.sigmoid(), valid)
 
 
 def best_of_each_level(scores: Tensor, counts: list[int], limit: int) -> tuple[Tensor, Tensor]:
-    """Indices into `scores` [B, N], the levels end to end, as [B, levels, limit]; and which are not padding."""
+    """The `limit` best of each level of `scores` [B, A], whose levels lie end to end and have `counts` anchors.
+
+    Returns their indices and which of them are not padding, both [B, levels, limit].
+    """
     limit = min(limit, counts[0]) if limit > 0 else counts[0]
     indices, real, start = [], [], 0
     places = torch.arange(limit, device=scores.device)

@@ -21,9 +21,9 @@ def _between(row: tl.tensor, left: tl.tensor, right: tl.tensor, share: tl.tensor
 
 
 @triton.jit
-def _bilinear(picture: tl.tensor, width: tl.tensor, y: tl.tuple, x: tl.tuple, inside: tl.tensor) -> tl.tensor:
-    upper = _between(picture + 3 * width * y[0], x[0], x[1], x[2], inside)
-    lower = _between(picture + 3 * width * y[1], x[0], x[1], x[2], inside)
+def _bilinear(source_image: tl.tensor, width: tl.tensor, y: tl.tuple, x: tl.tuple, inside: tl.tensor) -> tl.tensor:
+    upper = _between(source_image + 3 * width * y[0], x[0], x[1], x[2], inside)
+    lower = _between(source_image + 3 * width * y[1], x[0], x[1], x[2], inside)
     return (1 - y[2]) * upper + y[2] * lower
 
 

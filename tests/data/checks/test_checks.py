@@ -45,8 +45,8 @@ def test_every_problem_is_reported_at_once_and_nothing_is_changed(rcnn):
 def test_input_past_a_limit_is_refused_without_being_decoded(rcnn):
     data = write_coco(Path("data"), small_coco([[BOX], [BOX] * 20_001]))
     picture = bytearray(Path("data/images/p1.png").read_bytes())
-    picture[16:24] = struct.collate(">II", 60_000, 60_000)
-    picture[29:33] = struct.collate(">I", zlib.crc32(picture[12:29]))
+    picture[16:24] = struct.pack(">II", 60_000, 60_000)
+    picture[29:33] = struct.pack(">I", zlib.crc32(picture[12:29]))
     Path("data/images/p1.png").write_bytes(picture)
     said = check(rcnn, "--data", data, status=2)[1]
     assert "over 178,000,000 pixels (p1.png)" in said

@@ -142,7 +142,7 @@ def test_polygons_and_both_kinds_of_run_lengths_give_one_mask():
 
 
 def test_blanks_count_as_absent_and_an_image_that_lost_its_boxes_is_not_background(rcnn):
-    coco = small_coco([[BOX]] * 3)
+    coco = small_coco([[[10, 10, 30, 20]]] * 3)
     for row, blanks in zip(coco["annotations"], [{"bbox": None}, {"iscrowd": float("nan"), "area": ""}, {"area": -1}]):
         row |= blanks
     data = write_coco(Path(os.fsdecode(b"donn\xe9es")), coco)

@@ -70,17 +70,17 @@ def write_colour(name, levels):
     if name.endswith("png"):
         rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
         chunks = [
-            b"IHDR" + struct.collate(">IIBBBBB", width, height, 16, 2, 0, 0, 0),
+            b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 2, 0, 0, 0),
             b"IDAT" + zlib.compress(rows),
             b"IEND",
         ]
-        body = (struct.collate(">I", len(each) - 4) + each + struct.collate(">I", zlib.crc32(each)) for each in chunks)
+        body = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
         return Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(body))
     is_packed, pixels = "packed" in name, levels.astype("<u2").tobytes()
     pixels = zlib.compress(pixels) if is_packed else pixels
     tags = {256: width, 257: height, 258: 16, 259: 8 if is_packed else 1, 262: 2, 273: 110, 277: 3, 279: len(pixels)}
-    entries = b"".join(struct.collate("<HHII", tag, 4, 1, value) for tag, value in tags.items())
-    return Path(name).write_bytes(b"II*\0" + struct.collate("<IH", 8, len(tags)) + entries + bytes(4) + pixels)
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return Path(name).write_bytes(b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + pixels)
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "packed.tif"])

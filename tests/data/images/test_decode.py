@@ -41,7 +41,7 @@ def test_every_orientation_is_applied_or_not_as_asked(options):
 
 
 def test_an_orientation_of_the_wrong_type_is_passed_over():
-    entry = struct.collate(">HHL", 0x0112, 5, 1) + b"\0\6\0\0"
+    entry = struct.pack(">HHL", 0x0112, 5, 1) + b"\0\6\0\0"
     Image.fromarray(STORED).save("picture.jpg", exif=b"Exif\0\0MM\0*\0\0\0\x08\0\x01" + entry + bytes(24))
     assert read_image("picture.jpg").size == (6, 4)
 

@@ -11,8 +11,7 @@ from rcnn_cli.config.merge import build
 from rcnn_cli.data.checks.boxes import for_training
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.formats.coco import read_coco
-from rcnn_cli.data.images.decode import as_decoded
-from rcnn_cli.data.loading.examples import SampleSpec, example_of, flip_boxes
+from rcnn_cli.data.loading.examples import SampleSpec, example_of
 from rcnn_cli.data.loading.sampler import TrainingSampler
 from rcnn_cli.data.loading.transforms import padded, resize_transform
 from tests.support import Golden, batch_of, golden_names, needs_shared
@@ -34,9 +33,10 @@ def test_scales_and_sizes():
 def test_pixels(name):
     case = Golden(name)
     config = case.config()
-    pictures = [as_decoded(Image.fromarray(case[f"image_{id}"][..., ::-1])) for id in (1, 2)]
-    slots = [SampleSpec(0, config.TRAIN.SCALES[0], config.TRAIN.MAX_SIZE, flip) for flip in case["flipped"]]
-    batch = batch_of(config, [example_of(picture, slot, config) for picture, slot in zip(pictures, slots)])
+    images = [Image.fromarray(case[f"image_{id}"][..., ::-1]) for id in (1, 2)]
+    samples = [SampleSpec(0, config.TRAIN.SCALES[0], config.TRAIN.MAX_SIZE, flip) for flip in case["flipped"]]
+    transforms = [sample.transform(image.size, config) for image, sample in zip(images, samples)]
+    batch = batch_of(config, [example_of(*both, config) for both in zip(images, transforms)])
     assert_allclose(batch.scales[:, 0], case["im_scales"], rtol=1e-6)
     assert_allclose(batch.pixels, case["data"], atol=5e-3)
 
@@ -56,9 +56,8 @@ def test_the_training_list(name, tmp_path):
     assert sorted((ids[slot.image], slot.flipped) for slot in seen) == sorted(zip(case["image_ids"], case["flipped"]))
     for entry, (id, flipped) in enumerate(zip(case["image_ids"], case["flipped"])):
         objects = dataset.objects_of(ids.index(id))
-        boxes = flip_boxes(
-            dataset.images.corners(objects.boxes_xywh, objects.images), flipped, dataset.images.sizes[ids.index(id), 0]
-        )
+        transform = SampleSpec(0, 600, 1000, flipped).transform(dataset.images.sizes[ids.index(id)], config)
+        boxes = transform.boxes(dataset.images.corners(objects.boxes_xywh, objects.images))
         assert_allclose(boxes, case.boxes(f"entry{entry}_boxes"), atol=1e-3)
         classes = [names[id] for id in case["class_to_category_id"][case[f"entry{entry}_gt_classes"]]]
         assert [dataset.classes[label - 1] for label in objects.labels] == classes

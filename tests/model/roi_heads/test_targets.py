@@ -9,7 +9,6 @@ from torchvision.ops import box_iou, generalized_box_iou_loss
 
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.roi_heads.targets import roi_targets
-from rcnn_cli.ops.matching import match
 from rcnn_cli.structures import Proposals
 from tests.support import RECIPE, batch_of, demo_config, random_batch, random_example
 
@@ -21,7 +20,7 @@ def no_proposals(images):
 def test_jittered_boxes_lie_around_every_object_and_an_empty_image_gets_none():
     config = demo_config({"TRAIN.JITTERED_BOXES": 200, "TRAIN.BATCH_SIZE_PER_IM": 300, "TRAIN.FG_FRACTION": 1.0})
     batch = batch_of(config, [random_example(config, 0), random_example(config, 1, objects=0)])
-    sampled = roi_targets(no_proposals(2), batch, config, match)
+    sampled = roi_targets(no_proposals(2), batch, config.TRAIN, config.conventions.offset)
     assert sampled.valid.sum(1).tolist() == [203, 0]
     overlap, nearest = box_iou(sampled.original_rois[0, :203], batch.gt_boxes[0, :3]).max(1)
     assert nearest.bincount().min() > 45  # of 68, give or take 7
@@ -38,7 +37,7 @@ def test_the_box_heads_losses_by_hand():
     for layer in (model.box_head.classes, model.box_head.deltas):
         torch.nn.init.zeros_(layer.weight)
     model.box_head.classes.bias.data[1:] = math.log(3)
-    sampled = roi_targets(no_proposals(2), batch, config, match)
+    sampled = roi_targets(no_proposals(2), batch, config.TRAIN, config.conventions.offset)
     losses = model.box_head.losses(model.pyramid(batch), sampled)
     rois, objects, count = (
         sampled.original_rois[sampled.labels > 0],

@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rcnn_cli.model.build import build_detector
+from rcnn_cli.model.build import anchor_rules, build_detector
 from rcnn_cli.model.rpn.targets import rpn_targets
 from rcnn_cli.ops import boxes as box_ops
-from rcnn_cli.ops.matching import match
 from tests.support import FAMILY, demo_config, random_batch
 
 
@@ -16,18 +15,23 @@ def test_the_anchors_that_are_drawn_do_not_depend_on_the_canvas():
     drawn = []
     for canvas in ((160, 128), (256, 192)):
         anchors = build_detector(config).rpn.grid(*canvas[::-1])
-        drawn.append(anchors.boxes[rpn_targets(anchors, random_batch(config, canvas=canvas), config, match).indices])
+        drawn.append(
+            anchors.boxes[
+                rpn_targets(anchors, random_batch(config, canvas=canvas), anchor_rules(config), config.TRAIN).indices
+            ]
+        )
     assert_close(*drawn)
 
 
 @pytest.mark.parametrize("kind", ["faster", "c4"])
-def test_the_sparse_rpn_gradient_equals_the_dense_one(kind):
+def test_the_fused_and_the_sparse_form_equal_the_plain_one_and_so_do_their_gradients(kind):
     config = demo_config(FAMILY[kind], {"TRAIN.RPN_BATCH_SIZE_PER_IM": 400})
     model, batch = build_detector(config), random_batch(config)
     rpn, pyramid = model.rpn, model.pyramid(batch)
     anchors = rpn.grid(*batch.pixels.shape[2:])
-    indices = rpn_targets(anchors, batch, config, match).indices
+    indices = rpn_targets(anchors, batch, anchor_rules(config), config.TRAIN).indices
     results = []
-    for predicted in (rpn.forward_at_anchors(pyramid, anchors.locate(indices)), box_ops.take(rpn(pyramid), indices)):
+    dense = [box_ops.take(form(pyramid), indices) for form in (rpn, rpn.forward_fused)]
+    for predicted in (*dense, rpn.forward_at_anchors(pyramid, anchors.locate(indices))):
         results.append([predicted, *torch.autograd.grad(predicted.sin().sum(), [*pyramid.maps, *rpn.parameters()])])
-    assert_close(*results, atol=1e-3, rtol=1e-4)
+    assert_close(results[1:], results[:1] * 2, atol=1e-3, rtol=1e-4)

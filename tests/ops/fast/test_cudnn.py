@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from rcnn_cli.model.backbone.resnet import stage
+from rcnn_cli.model.build import resnet_design
 from rcnn_cli.ops import conv
 from rcnn_cli.ops.fast import conv_cudnn, stage_fused
 from tests.support import demo_config, stage_both_ways, with_gradients
@@ -48,7 +48,7 @@ def test_the_fused_convolution_and_its_gradient(size, height, has_skip):
 def test_a_fused_stage_equals_its_blocks(depth, number, settings, input_learns):
     frozen = {"RESNETS.TRANS_FUNC": "bottleneck_transformation", "RESNETS.SHORTCUT_FUNC": "basic_bn_shortcut"}
     config = demo_config(frozen, settings, {"MODEL.CONV_BODY": f"FPN.add_fpn_ResNet{depth}_conv5_body"})
-    blocks = stage(config, number, stride=number - 1)
+    blocks = resnet_design(config).stage(number, stride=number - 1)
     x = torch.randn(2, blocks[0].convs[0].weight.shape[1], 6, 7)
     steps = stage_fused.Steps(conv_cudnn.conv, stage_fused.input_grad)
     assert_close(*stage_both_ways(blocks, x, steps, input_learns), atol=1e-3, rtol=1e-3)

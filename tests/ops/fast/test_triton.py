@@ -21,7 +21,7 @@ from rcnn_cli.data.loading.collate import collate
 from rcnn_cli.data.loading.examples import Example
 from rcnn_cli.data.loading.to_device import ToDevice
 from rcnn_cli.data.loading.transforms import resize_transform
-from rcnn_cli.model.backbone.resnet import stage
+from rcnn_cli.model.build import resnet_design
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops import conv
 from rcnn_cli.ops.fast import conv_triton, roi_align_triton, stage_fused
@@ -137,7 +137,7 @@ class TestAgainstTwins:
 
     def test_a_stage_of_products(self):
         config = build(*read_layers("e2e_faster_rcnn_R-50-FPN_1x"))
-        blocks, x = stage(config, 2, stride=1)[:2].to(DEVICE), torch.randn(1, 64, 10, 14, device=DEVICE)
+        blocks, x = resnet_design(config).stage(2, stride=1)[:2].to(DEVICE), torch.randn(1, 64, 10, 14, device=DEVICE)
         steps = conv_triton.steps(stage_fused.Steps(conv.conv, stage_fused.input_grad))
         assert_close(*stage_both_ways(blocks, x, steps), atol=2e-3, rtol=1e-3)
 
@@ -150,7 +150,7 @@ class TestAgainstTwins:
         for size in ((9, 7), (23, 17), (21, 12)):
             pixels = rng.integers(256, size=(*size[::-1], 3), dtype=np.uint8)
             examples.append(Example(pixels, False, resize_transform(np.array(size), 12, 20, rule)))
-        to = examples[1].fit
+        to = examples[1].transform
         examples.append(Example(rng.integers(256, size=(*to.size[::-1], 3)).astype("f"), True, to))
         ours, theirs = (
             ToDevice(config, torch.device(DEVICE), in_triton=way)(collate(examples, (22, 14))) for way in (1, 0)

@@ -1,0 +1,72 @@
+"""What `predict` takes for an image: a path, a PIL image, an array or a tensor."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from rcnn_cli.data.dataset import Array
+from rcnn_cli.data.images.arrays import from_array
+from rcnn_cli.data.images.bit_depth import PixelRange
+from rcnn_cli.data.images.decode import DecodedImage, ImageError, as_decoded, decoding, read_image
+from rcnn_cli.files.paths import expand_home
+from rcnn_cli.inference.inputs import find_image_files
+from rcnn_cli.messages import InputError
+
+Source = str | os.PathLike[str] | Image.Image | Array | Tensor | DecodedImage
+
+
+def each_source(given: Source | Iterable[Source]) -> Iterator[Source]:
+    """One image at a time, lazily. A folder stands for the images under it, and a 4-D array is a batch."""
+    if isinstance(given, np.ndarray | Tensor):
+        is_one = given.ndim < 4
+    else:
+        is_one = isinstance(given, str | DecodedImage) or not isinstance(given, Iterable)
+    sources: Any = [given] if is_one else given
+    for source in sources:
+        if (path := path_of(source)) and os.path.isdir(path):  # noqa: PTH112 (`Path.is_dir` can raise)
+            yield from find_image_files([path])
+        else:
+            yield source
+
+
+def path_of(source: Source) -> Path | None:
+    return expand_home(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+
+
+def name_of(source: Source) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "a picture"
+
+
+def decoded(source: Source, pixel_range: PixelRange, least_side: int | None = None) -> DecodedImage:
+    with _reading(source):
+        if isinstance(source, str | os.PathLike):
+            return read_image(expand_home(os.fspath(source)), least_side=least_side, pixel_range=pixel_range)
+        if isinstance(source, Image.Image):
+            return as_decoded(source, pixel_range=pixel_range)
+        return source if isinstance(source, DecodedImage) else from_array(source, pixel_range)
+
+
+def copied(source: Source) -> Source | InputError:
+    """A camera's loop may refill one array, and a `with` block close its image, before a thread gets there."""
+    try:
+        with _reading(source):
+            if isinstance(source, Tensor):
+                return source.detach().clone()
+            return source.copy() if isinstance(source, np.ndarray | Image.Image) else source
+    except InputError as error:
+        return error
+
+
+@contextmanager
+def _reading(source: Source) -> Iterator[None]:
+    try:
+        with decoding():
+            yield
+    except ImageError as error:
+        raise InputError(f"Cannot read {name_of(source)}: {error}.") from error
