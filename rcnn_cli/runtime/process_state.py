@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _CUDA_FLAGS = (
     (torch.backends.cudnn, "enabled", True),
@@ -15,6 +16,8 @@ _CUDA_FLAGS = (
     (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
     (torch.backends.cuda.matmul, "fp32_precision", "ieee"),
 )
+# For a backbone with attention. cuDNN's is left out: it builds a plan for each shape, and images come in many.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _TURN = threading.RLock()
 _HEADROOM = 256 << 20  # bytes, for what CUDA allocates behind PyTorch's back
 
@@ -44,7 +47,8 @@ def on_gpu(device: torch.device) -> Iterator[None]:
         try:
             for owner, name, value in _CUDA_FLAGS:
                 setattr(owner, name, value)
-            yield
+            with sdpa_kernel(_ATTENTION):
+                yield
         finally:
             for owner, name, was in changed:
                 setattr(owner, name, was)
