@@ -1,5 +1,6 @@
 """The manual's own commands and code run, with the demo's network and a few steps in place of the real ones."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -40,3 +41,8 @@ def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick, monk
 def test_the_key_reference_is_the_schemas():
     script = runpy.run_path(str(ROOT / "scripts" / "key_reference.py"))
     assert script["PAGE"].read_text("utf-8") == script["page"](), "run scripts/key_reference.py"
+
+
+def test_the_tour_quotes_the_code_as_it_is():
+    quoted = re.findall(r"^(.*?) +# steps? \d", (ROOT / "docs" / "tour.md").read_text("utf-8"), re.MULTILINE)
+    assert quoted == [line.strip() for line in inspect.getsourcelines(rcnn_cli.FasterRcnn.losses)[0][1:]]
