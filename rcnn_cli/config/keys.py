@@ -75,7 +75,10 @@ def nest(settings: Settings) -> dict[str, Any]:
 
 
 def checked(name: str, given: object, origin: str) -> Any:
-    """`given` as the type of the key `name`. Either can be wrong, and the error then starts with `origin`."""
+    """Convert `given` to the type of the key `name`.
+
+    An unknown key or an invalid value raises `InputError`, with a message that starts with `origin`.
+    """
     if name not in KEYS:
         raise InputError(f"{origin}: {_why_unknown(name)}")
     key = KEYS[name]
@@ -99,7 +102,7 @@ def _why_unknown(name: str) -> str:
 
 
 def _literal(value: object, kind: inspect.Type) -> object:
-    """Detectron reads every string as a Python literal if it can, which is how `(800,)` and `1e-4` work."""
+    """Parse a string as a Python literal where possible, as Detectron does, so that `(800,)` and `1e-4` work."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple):
@@ -130,7 +133,7 @@ def _shaped(value: object, kind: inspect.Type) -> object:
 
 
 def _unusable(value: object, int_limit: int) -> str:
-    """What a value of the right type must be as well, if no tensor or path could hold it. Otherwise empty."""
+    """Return the requirement that `value` breaks if no tensor or path could hold it, or else an empty string."""
     match value:
         case tuple():
             return next(filter(None, (_unusable(item, int_limit) for item in value)), "")
@@ -148,7 +151,7 @@ def _bare(kind: inspect.Type) -> inspect.Type:
 
 
 def allowed(kind: inspect.Type) -> str:
-    """The values of a type, in words."""
+    """Describe the values that a type allows, for messages."""
     match kind:
         case inspect.BoolType():
             return "True or False"

@@ -7,18 +7,18 @@ from rcnn_cli.config.architectures import has_box_head
 from rcnn_cli.config.keys import Settings, flatten
 from rcnn_cli.config.schema import Config
 
-# How many of each an object needs. Detections leave room for false ones, and for fuller images than training saw.
-# NMS leaves a few proposals on each object, out of the several anchors that match it.
+# Detections and proposals needed per object. The first leaves room for false positives, and for images more crowded
+# than any in training. NMS leaves a few proposals on each object, out of the several anchors that match it.
 _DETECTIONS = 1.5
 _AFTER_NMS = 4
 _BEFORE_NMS = 8
 _MOST_CANDIDATES = 12_000  # Detectron's own default; the memory of NMS grows as the square of it
-_MOST_SAMPLED = 2048  # an image; over the epochs, a sample still reaches every object
+_MOST_SAMPLED = 2048  # anchors or RoIs per image; over many epochs, every object is still sampled
 _USUAL_SHARE = 0.95  # training is sized for this share of the images, so that one odd image does not slow every step
 
 
 def raised_limits(config: Config, object_counts: Sequence[int]) -> Settings:
-    """The limits that are too low for images with these numbers of objects, each with a value that is enough."""
+    """Return a sufficient value for each limit that is too low for images with these numbers of objects."""
     counts = sorted(count for count in object_counts if count) or [0]
     most, usual = counts[-1], counts[math.ceil(_USUAL_SHARE * len(counts)) - 1]
     needed = {"TEST.DETECTIONS_PER_IM": math.ceil(_DETECTIONS * most)} | _candidates(config, most, usual)
@@ -42,7 +42,7 @@ def _candidates(config: Config, most: int, usual: int) -> Settings:
 
 
 def _samples(config: Config, objects: int) -> Settings:
-    """Enough anchors and RoIs that the foreground's share has room for one of each object."""
+    """Return the anchor and RoI sample sizes whose foreground fraction has room for one sample per object."""
     shares = {
         "TRAIN.RPN_BATCH_SIZE_PER_IM": config.TRAIN.RPN_FG_FRACTION * config.RPN.RPN_ON,
         "TRAIN.BATCH_SIZE_PER_IM": config.TRAIN.FG_FRACTION * has_box_head(config),

@@ -15,7 +15,8 @@ from rcnn_cli.config.keys import KEYS, Settings, checked, flatten, nest
 from rcnn_cli.config.schema import Config
 from rcnn_cli.config.validate import check_consistency
 
-# Keys that another can set once the size of the data is known. Giving one outright switches the other off.
+# Each key in iterations, and the relative key that computes it once the size of the data is known. Setting the first
+# directly switches the second off.
 RELATIVE = {
     "SOLVER.MAX_ITER": "SOLVER.EPOCHS",
     "SOLVER.STEPS": "SOLVER.STEP_FRACTIONS",
@@ -27,7 +28,10 @@ _CAPS = {"TRAIN.SCALES": "TRAIN.MAX_SIZE", "TEST.SCALE": "TEST.MAX_SIZE"}
 
 
 class Request(NamedTuple):
-    """What the user asked for, kept in layers because weights overrule the files and not the command line."""
+    """The settings that the user gave, from config files and from the command line.
+
+    They are kept apart because settings implied by the weights override the files, but not the command line.
+    """
 
     files: tuple[Settings, ...]
     cli_overrides: Settings
@@ -36,12 +40,12 @@ class Request(NamedTuple):
         return any(name in layer for layer in self.files)
 
     def given_after(self, name: str) -> set[str]:
-        """The keys that the command line sets, or a file that is laid over the last one to set `name`."""
+        """Return the keys set on the command line, or in a file layered above the last file that sets `name`."""
         later = takewhile(lambda layer: name not in layer, reversed(self.files))
         return set(self.cli_overrides).union(*later)
 
     def implied(self) -> set[str]:
-        """The keys whose values the user did not write: caps that grew with a scale."""
+        """Return the `MAX_SIZE` keys that were raised along with a scale, and not by the user (see `_grown_caps`)."""
         written, built = ChainMap(self.cli_overrides, *reversed(self.files)), flatten(self.build())
         return {cap for cap in _CAPS.values() if built[cap] != written.get(cap, KEYS[cap].default)}
 
@@ -50,10 +54,10 @@ class Request(NamedTuple):
 
 
 def build(*layers: Settings) -> Config:
-    """Lay each of `layers` over the one before it, and all of them over the defaults."""
+    """Build a validated `Config` from the defaults and `layers`, each of which overrides those before it."""
     settings: Settings = {}
     for layer in layers:
-        if "SOLVER.EPOCHS" in layer:  # whoever asks for two epochs expects two
+        if "SOLVER.EPOCHS" in layer:  # an inherited minimum must not lengthen the run that this layer asks for
             settings.pop("SOLVER.MIN_ITER", None)
         settings |= _grown_caps(settings, layer) | layer
         settings |= {relative: KEYS[relative].default for outright, relative in RELATIVE.items() if outright in layer}
@@ -71,9 +75,9 @@ def build(*layers: Settings) -> Config:
 
 
 def _grown_caps(below: Settings, layer: Settings) -> Settings:
-    """A layer that raises a scale raises its cap in proportion, or the old cap would undo that.
+    """Where `layer` raises a scale, return its `MAX_SIZE` raised in proportion, since the old cap would undo that.
 
-    The lowest layer does not, so a file of Detectron's means what it meant.
+    The lowest layer is exempt, so that a Detectron config file keeps its meaning.
     """
 
     def largest(settings: Settings, name: str) -> int:
@@ -88,7 +92,7 @@ def _grown_caps(below: Settings, layer: Settings) -> Settings:
 
 
 def settings_of(config: Config) -> Settings:
-    """The layer that builds `config` again."""
+    """Return the settings from which `build` reproduces `config`."""
     return _without_superseded(flatten(config))
 
 

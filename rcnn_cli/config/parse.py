@@ -27,14 +27,14 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def shipped_summaries() -> dict[str, str]:
-    """The comment that each opens with."""
+    """Return the comment on the first line of each shipped config, by the config's name."""
     return {
         name: path.read_text("utf-8").partition("\n")[0].removeprefix("# ") for name, path in shipped_configs().items()
     }
 
 
 def read_layers(source: str) -> list[Settings]:
-    """The settings of a file, a run or a shipped config and of each `_BASE_` under it, the lowest first."""
+    """Return the settings of a config file, a run or a shipped config, preceded by those of its `_BASE_` chain."""
     files = [_find(source, Path(), "--cfg")]
     layers = [_read_file(files[0])]
     while (base := layers[0].pop("_BASE_", None)) is not None:
@@ -49,7 +49,7 @@ def read_layers(source: str) -> list[Settings]:
 
 
 def read_overrides(words: Sequence[str]) -> Settings:
-    """`KEY VALUE` or `KEY=VALUE`, any number of times."""
+    """Parse command-line overrides, each written as `KEY VALUE` or `KEY=VALUE`."""
     settings: Settings = {}
     remaining = iter(words)
     for word in remaining:
@@ -100,7 +100,10 @@ def _read_file(path: Path) -> Settings:
 
 
 def parsed(loader: yaml.SafeLoader) -> yaml.Node | None:
-    """A few lines of aliases can stand for billions of values, so they are counted before any is built."""
+    """Return the root node of a YAML document, or raise ValueError if it is too large with its aliases expanded.
+
+    A few lines of aliases can stand for billions of values, so they are counted before any is built.
+    """
     waiting = [root := loader.get_single_node()]
     for node in waiting:
         if isinstance(node, yaml.CollectionNode):
@@ -111,7 +114,10 @@ def parsed(loader: yaml.SafeLoader) -> yaml.Node | None:
 
 
 def _entries(node: yaml.Node | None, prefix: str, path: Path) -> Iterator[tuple[str, yaml.Node]]:
-    """Walk the parsed file, since loading it as a dict would let a second `SOLVER:` silently replace the first."""
+    """Yield (dotted key, value node) for each setting.
+
+    This walks the nodes, since loading a dict would let a second `SOLVER:` silently replace the first.
+    """
     if node is None or node.tag.endswith(":null"):
         return
     if not isinstance(node, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):

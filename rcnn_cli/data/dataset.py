@@ -45,7 +45,7 @@ class Ragged:
         return self.values[slice(*self.spans[index])]
 
     def flat(self) -> tuple[Array, Array]:
-        """Every value of every row, and the row that each is in."""
+        """Return the values of all rows, concatenated, and the row index of each value."""
         rows = np.repeat(np.arange(len(self.spans)), self.lengths)
         skipped = self.spans[:, 1] - np.cumsum(self.lengths)
         return self.values[np.arange(len(rows)) + skipped[rows]], rows
@@ -56,7 +56,7 @@ class Ragged:
 
 @dataclass(frozen=True)
 class Table:
-    """Columns of one length."""
+    """A dataclass whose fields are columns of equal length. Indexing it selects the same rows from every column."""
 
     def __getitem__(self, rows: Array | slice) -> Self:
         return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
@@ -69,33 +69,33 @@ class Table:
 
 @dataclass(frozen=True)
 class Images(Table):
-    ids: Array  # the file's own, as JSON text
+    ids: Array  # the annotation file's image ids, as JSON text
     names: Array  # the file's `file_name`
-    is_annotated: Array  # in the file, whatever has been left out since
-    paths: Array  # as bytes, which a path need not be text to be
-    sizes: Array  # [I, 2], of the image as it is read
+    is_annotated: Array  # it has annotations in the file, even if the checks have since dropped them all
+    paths: Array  # as bytes, because a path need not be valid Unicode
+    sizes: Array  # [I, 2], width and height of the decoded image
     upright: Array  # it is read with its EXIF orientation applied
     box_scales: Array  # [I, 2], the image's pixels for each unit of the file's coordinates
-    digests: Array  # of a small rendering, as stored; 0 until the images are checked, as are the next two
-    contents: Array  # equal for images with the same pixels and orientation
+    digests: Array  # checksum of a reduced, unrotated decoding; this and the next two are 0 until images are checked
+    contents: Array  # a checksum that is equal for images with the same pixels and orientation
     thumbnails: Array  # [I, *THUMBNAIL]
     videos: Array  # the file's `video_id`, or empty text
     is_federated: Array  # as in LVIS: only the classes that it has or lists as absent were looked for
     absent: Ragged  # the labels that it is known not to have
     incomplete: Ragged  # the labels of which it has more objects than are annotated
-    proposals: Ragged  # stored ones, [P, 4] each
+    proposals: Ragged  # precomputed proposals, [P, 4] for each image
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def frames(self) -> Array:
-        """Each image's size in the file's coordinates."""
+        """Each image's width and height [I, 2] in the annotation file's coordinates (see `box_scales`)."""
         frames: Array = self.sizes / self.box_scales
         return frames
 
     def corners(self, boxes_xywh: Array, images: Array | int) -> Array:
-        """Boxes in the file's coordinates, as corners in the pixels of their `images`."""
+        """Convert xywh boxes in the annotation file's coordinates to xyxy in the pixels of their `images`."""
         low = boxes_xywh[:, :2]
         scales = self.box_scales[images]
         return np.concatenate([low * scales, (low + boxes_xywh[:, 2:]) * scales], 1)
@@ -107,7 +107,7 @@ class Images(Table):
 
 @dataclass(frozen=True)
 class Objects(Table):
-    """Sorted by image, and within an image in the file's order."""
+    """The annotations, one row each, sorted by image and within an image in the file's order."""
 
     ids: Array  # for messages only
     images: Array  # rows of `Images`
@@ -124,16 +124,16 @@ class Objects(Table):
 
 @dataclass(frozen=True)
 class Dataset:
-    files: tuple[str, ...]  # that it was read from
+    files: tuple[str, ...]  # the annotation files that it was read from
     classes: tuple[str, ...]  # label k is classes[k - 1]
-    categories: tuple[tuple[Id, str], ...]  # the file's own ids and their classes, in its order
+    categories: tuple[tuple[Id, str], ...]  # (category id, class name), in the annotation file's order
     images: Images
     objects: Objects
     frequencies: dict[str, str] = field(default_factory=dict)  # LVIS's `r`, `c` or `f` for each class
 
     @property
     def source(self) -> str:
-        """For messages."""
+        """The paths of the annotation files, joined for use in messages."""
         return " + ".join(self.files)
 
     def objects_of(self, image: int) -> Objects:
@@ -146,13 +146,13 @@ class Dataset:
         return replace(self, objects=self.objects[kept])
 
     def with_images(self, kept: Array) -> Self:
-        """Only the images marked in `kept` [I], and their objects."""
+        """Keep only the images where the mask `kept` [I] is True, and their objects."""
         objects = self.objects[kept[self.objects.images]]
         objects = replace(objects, images=(np.cumsum(kept) - 1)[objects.images])
         return replace(self, images=self.images[kept], objects=objects)
 
     def with_classes(self, classes: Sequence[str]) -> Self:
-        """Labelled by place in `classes`, which must have every class that is annotated."""
+        """Renumber the labels to follow the order of `classes`, which must include every annotated class."""
         places = {name: label for label, name in enumerate(classes, 1)}
         new = np.array([0, *(places.get(name, 0) for name in self.classes)])
         absent, incomplete = (
@@ -166,7 +166,7 @@ class Dataset:
         )
 
     def with_names(self, new: Mapping[str, str]) -> Self:
-        """With some of its classes renamed."""
+        """Rename the classes that are keys of `new`."""
         return replace(
             self,
             classes=tuple(new.get(name, name) for name in self.classes),
@@ -175,7 +175,7 @@ class Dataset:
         )
 
     def category_ids(self) -> dict[str, Id]:
-        """The file's own id for each class that it lists: the first, if several share a name."""
+        """Map each class name to its category id in the annotation file: the first, if several share the name."""
         return {name: id for id, name in reversed(self.categories)}
 
     def annotated_classes(self) -> list[str]:
@@ -183,7 +183,10 @@ class Dataset:
 
 
 def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[str, str]:
-    """The `known` class that each of `names` stands for: its namesake, or else the only one that differs in case."""
+    """Map each of `names` to the `known` class of the same name, or else the only one that differs just in case.
+
+    Names with no match are left out.
+    """
     exact = set(names) & set(known)
     ours, theirs = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for by_fold, side in ((ours, names), (theirs, known)):
@@ -194,7 +197,7 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[str, str]:
 
 
 def union(datasets: Sequence[Dataset]) -> Dataset:
-    """One data set of them all. Classes of one name are one class."""
+    """Concatenate `datasets`, merging classes that have the same name."""
     if len(datasets) == 1:
         return datasets[0]
     classes = tuple(dict.fromkeys(name for dataset in datasets for name in dataset.classes))

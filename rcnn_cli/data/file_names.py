@@ -22,25 +22,28 @@ _SPLITS = {split: re.compile(f"({_FILLER})?({some})({_FILLER})?") for split, som
 
 
 def path_parts(name: str) -> tuple[str, ...]:
-    """The folders and the file of a name from any system."""
+    """Split a Windows or POSIX path into its components."""
     parts = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
     return tuple(part for part in parts if part not in ("", "."))
 
 
 def without_local_folders(name: str) -> str:
-    """Only the last part of a name that says where on some machine it lay, for a page that may be passed around."""
+    """Shorten an absolute path, a URL or a path with `..` to its file name, so a shared report reveals no folders."""
     is_local = re.match(r"[/\\~]|[A-Za-z][A-Za-z0-9+.-]*:", name) or ".." in path_parts(name)
     return "".join(path_parts(name)[-1:]) if is_local else name
 
 
 def words(name: str) -> list[str]:
-    """`myValSet_2` gives my, val and set. `train_val` and `test-dev` are one word each."""
+    """Split a name into lower-case words: `myValSet_2` gives my, val and set.
+
+    `train_val` and `test-dev` count as one word each.
+    """
     spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
     return re.findall("[a-z]+", re.sub(r"(?<=train)[\W_](?=val\b)|(?<=test)[\W_](?=dev)", "", spaced))
 
 
 def split_mentioned(name: str) -> SplitName | None:
-    """The split that the last such word of `name` stands for: `val` for `train_tracks_val`."""
+    """Return the split named by the last split word in `name`, if any: `val` for `train_tracks_val`."""
     for word in reversed(words(name)):
         for split, pattern in _SPLITS.items():
             if pattern.fullmatch(word):
@@ -49,16 +52,22 @@ def split_mentioned(name: str) -> SplitName | None:
 
 
 def split_named(name: str) -> SplitName | None:
-    """The split that `name` stands for if it says nothing else: `valset` and `instances_val2017` do, but neither
-    `val_preview` nor `test1`."""
+    """Return the split that `name` stands for, provided that it says nothing else.
+
+    `valset` and `instances_val2017` give `val`, but `val_preview` and `test1` give None.
+    """
     others = [word for word in words(name) if not re.fullmatch(_FILLER, word)]
     is_numbered = re.search(r"\d", re.sub(r"(19|20)\d\d|v\d+(\.\d+)?", "", name))
     return split_mentioned(name) if len(others) == 1 and not is_numbered else None
 
 
 def match_names(wanted: Iterable[str], listed: Iterable[str]) -> dict[str, list[int]]:
-    """For each `wanted` path, the places in `listed` of the longest name that it ends with, or else of the names that
-    end with it, or else of those with its last part. Namesakes in the folders of two splits are different images."""
+    """Map each `wanted` path to the indices of the paths in `listed` that it may refer to.
+
+    The best match is the longest listed path that it ends with. Failing that, the matches are the listed paths that
+    share the longest ending with it, at least the file name. Files of the same name in the folders of two different
+    splits do not match.
+    """
     whole, endings, names = defaultdict(list), defaultdict(list), [path_parts(name) for name in listed]
     for place, name in enumerate(names):
         whole[name].append(place)

@@ -1,4 +1,4 @@
-"""The keys that the training data decides: the number of classes, the range of its pixels, and limits on objects."""
+"""Config keys that depend on the training data: the number of classes, the pixel range, and per-image limits."""
 
 from rcnn_cli.config.limits import raised_limits
 from rcnn_cli.config.merge import Request, updated
@@ -16,7 +16,7 @@ def fitted_to(train: Dataset, config: Config, request: Request) -> Config:
 
 
 def warn_of_misfit(data: Data, config: Config, findings: Findings) -> None:
-    """Report what the fitted `config` still cannot see or find in `data`."""
+    """Warn of images that the fitted `config` still does not suit: too many objects, or another pixel range."""
     for dataset in (data.train, data.val):
         warn_of_detection_limit(dataset, config.TEST.DETECTIONS_PER_IM, findings)
         warn_of_levels(config, dataset, findings)
@@ -37,7 +37,10 @@ def with_class_count(config: Config, request: Request, train: Dataset) -> Config
 
 
 def _with_limits(config: Config, request: Request, train: Dataset) -> Config:
-    """A limit that the user set stands. The result is fitted once and for all, as a run must be to be repeated."""
+    """Raise the per-image limits to suit `train`, except those that the user set.
+
+    `FIT_LIMITS` is then switched off, so that repeating the run from its saved config uses the same limits.
+    """
     if not config.FIT_LIMITS:
         return config
     counts = train.with_objects(~train.objects.is_crowd).object_counts().tolist()

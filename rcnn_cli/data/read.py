@@ -1,4 +1,4 @@
-"""From a config's data sets to checked `Dataset`s, as annotated."""
+"""Reading and checking the data sets that a config names, before they are split or filtered for training."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -22,7 +22,7 @@ Reader = Callable[[Config, Role, int, Findings], Dataset]  # such as `read_check
 def read_checked(
     config: Config, role: Role, index: int, findings: Findings, pictures: Pictures = "needed", literal: bool = False
 ) -> Dataset:
-    """One entry of `TRAIN.DATASETS` or `TEST.DATASETS`. For `literal`, see `read_coco`."""
+    """Read and check entry `index` of `TRAIN.DATASETS` or `TEST.DATASETS`. For `literal`, see `read_coco`."""
     section = config.TRAIN if role == "TRAIN" else config.TEST
     source = source_of(section.DATASETS[index], config, role)
     with_masks = config.MODEL.MASK_ON and pictures == "needed"
@@ -49,7 +49,7 @@ def read_checked(
 def read_training_files(
     config: Config, findings: Findings, pictures: Pictures = "needed", literal: bool = False
 ) -> Dataset:
-    """All of `TRAIN.DATASETS` as one."""
+    """Read and check all of `TRAIN.DATASETS`, and join them into one data set."""
     if not config.TRAIN.DATASETS:
         raise InputError(NO_DATA)
     parts = range(len(config.TRAIN.DATASETS))
@@ -57,7 +57,7 @@ def read_training_files(
 
 
 def labelled_as(dataset: Dataset, classes: Sequence[str], owner: str, findings: Findings) -> Dataset:
-    """`dataset` with the labels of `classes`, matched by name."""
+    """Relabel `dataset` to follow `classes`, matching by name. `owner` names where those come from, for messages."""
     dataset, known = dataset.with_names(match_classes(dataset.classes, classes)), set(classes)
     unknown = [name for name in dataset.annotated_classes() if name not in known]
     fix = f"Classes are matched by name, and those of {owner} are {first_few(classes, 12)}."

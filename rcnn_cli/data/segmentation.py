@@ -12,8 +12,8 @@ from PIL import Image
 
 from rcnn_cli.data.dataset import Array
 
-MASK_SIDE = 112  # every object's mask goes to the device at this size, over its own extent
-_FINE = 2  # a polygon is drawn this much finer and averaged, so that its edge lies between cells
+MASK_SIDE = 112  # every mask is cropped to its bounding box and resized to this before it goes to the device
+_FINE = 2  # polygons are rasterised at this multiple of the size and averaged down, for sub-pixel edges
 UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)  # what a malformed mask raises
 
 
@@ -28,7 +28,7 @@ _PYTHON_BYTES = re.compile(r"b(['\"])(.*)\1")
 
 
 def parse_mask(written: Array | bytes) -> Polygons | Rle:
-    """A `segmentation` from its JSON. An empty list if there is no mask; a ValueError if it has no single meaning.
+    """Parse a `segmentation` from JSON. Return an empty list for no mask, and raise ValueError if it is ambiguous.
 
     Polygons of under three points are dropped.
     """
@@ -36,7 +36,7 @@ def parse_mask(written: Array | bytes) -> Polygons | Rle:
     try:
         found = _USUAL.decode(content)
     except msgspec.ValidationError:
-        found = _respelt(msgspec.json.decode(content))
+        found = _parse_nonstandard(msgspec.json.decode(content))
     if isinstance(found, Rle):
         return _plain_counts(found)
     if found and all(len(part) == 2 for part in found):  # one polygon, point by point
@@ -44,8 +44,8 @@ def parse_mask(written: Array | bytes) -> Polygons | Rle:
     return [part[: len(part) // 2 * 2] for part in found or [] if len(part) >= 6]
 
 
-def _respelt(written: Any) -> Polygons | Rle:
-    """The other ways in which tools write a mask."""
+def _parse_nonstandard(written: Any) -> Polygons | Rle:
+    """Parse the non-standard forms in which tools write a `segmentation`."""
     match written:
         case str():  # JSON within JSON, as from a spreadsheet
             return parse_mask(written.strip().encode())
@@ -63,7 +63,7 @@ def _respelt(written: Any) -> Polygons | Rle:
 
 
 def _coordinates(polygon: Any) -> list[float]:
-    """x, y, x, y, ... from those numbers, or from points as `[x, y]` or `{"x": x, "y": y}`."""
+    """Return a polygon as a flat x, y, x, y, ..., from that form or from points as `[x, y]` or `{"x": x, "y": y}`."""
     match polygon:
         case {"x": x, "y": y}:
             return _coordinates([x, y])
@@ -73,7 +73,10 @@ def _coordinates(polygon: Any) -> list[float]:
 
 
 def _plain_counts(rle: Rle) -> Rle:
-    """Scripts write the `repr` of pycocotools' bytes, or numbers with spaces. Compressed counts hold neither sign."""
+    """Repair RLE `counts` that a script wrote as the `repr` of pycocotools' bytes, or as a string of numbers.
+
+    Compressed counts contain no quotes, spaces or commas, so they cannot be mistaken for either.
+    """
     if isinstance(rle.counts, str):
         if quoted := _PYTHON_BYTES.fullmatch(rle.counts):
             return Rle(rle.size, quoted[2].replace("\\\\", "\\"))
@@ -92,7 +95,7 @@ def extent_xywh(mask: Polygons | Rle) -> list[float]:
 
 
 def fits(mask: Polygons | Rle, frame: list[int]) -> bool:
-    """Whether it can be drawn on an image of that width and height."""
+    """Return True if `mask` can be rasterised on an image whose width and height are `frame`."""
     if not isinstance(mask, Rle):
         # Drawing takes time in proportion to an outline's length, so points far off the image are refused.
         return bool(mask) and all(
@@ -105,7 +108,7 @@ def fits(mask: Polygons | Rle, frame: list[int]) -> bool:
 
 
 def as_rle(mask: Polygons | Rle, width: int, height: int) -> dict[str, Any]:
-    """As pycocotools holds a mask."""
+    """Convert `mask` to pycocotools' compressed RLE dictionary."""
     rle: dict[str, Any]
     if not isinstance(mask, Rle):
         rle = rle_ops.merge(rle_ops.frPyObjects(mask, height, width))
@@ -117,7 +120,10 @@ def as_rle(mask: Polygons | Rle, width: int, height: int) -> dict[str, Any]:
 
 
 def small_mask(mask: Polygons | Rle) -> tuple[Array, Array]:
-    """The mask as uint8 [MASK_SIDE, MASK_SIDE], and the box in the file's coordinates that it covers."""
+    """Crop a mask to its bounding box and resize it to uint8 [MASK_SIDE, MASK_SIDE].
+
+    Return that, and the box as xyxy in the annotation file's coordinates.
+    """
     if isinstance(mask, Rle):
         rle = as_rle(mask, *mask.size[::-1])
         left, top, width, height = (int(number) for number in rle_ops.toBbox(rle))

@@ -1,1 +1,1 @@
-"""What a model is given to learn from: `check`, `inspect-anchors` and `dump-blobs`."""
+"""Tools that show a model's training data and targets, for `rcnn check`, `inspect-anchors` and `dump-blobs`."""

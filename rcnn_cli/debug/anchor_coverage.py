@@ -25,9 +25,9 @@ _SLACK = 1e-3  # pixels, and relative IoU: far more than float32 can lose
 
 
 class Boxes(NamedTuple):
-    """The objects that are trained on, resized as in training. Each is [N, ...]."""
+    """The ground-truth boxes, resized as in training. Each field is [N, ...]."""
 
-    rows: Array  # in the data set's `Objects`
+    rows: Array  # indices into the data set's `Objects`
     images: Array
     corners: Tensor
     sizes: Tensor  # of their resized images
@@ -38,15 +38,15 @@ class Boxes(NamedTuple):
 
 
 class Coverage(NamedTuple):
-    """For each of `Boxes`."""
+    """How well the anchors match each of `Boxes`. Each field is [N]."""
 
     best_iou: Array
-    positives: Array  # anchors that learn this box
-    levels: Array  # of its best anchor, counted from the finest; -1 if it overlaps none
+    positives: Array  # the number of positive anchors assigned to this box
+    levels: Array  # the pyramid level of its best anchor, 0 for the finest; -1 if it overlaps none
 
 
 def training_fits(dataset: Dataset, config: Config) -> Transform:
-    """With several scales, the images take them in turn."""
+    """Return each image's resize transform for training. With several `TRAIN.SCALES`, the images take them in turn."""
     scales = np.resize(config.TRAIN.SCALES, len(dataset.images))
     return resize_transform(dataset.images.sizes, scales, config.TRAIN.MAX_SIZE, config.conventions.resize)
 
@@ -54,20 +54,25 @@ def training_fits(dataset: Dataset, config: Config) -> Transform:
 def resized_boxes(dataset: Dataset, config: Config) -> Boxes:
     rows = np.flatnonzero(~dataset.objects.is_crowd)
     images = dataset.objects.images[rows]
-    to = training_fits(dataset, config)
+    transform = training_fits(dataset, config)
     own = dataset.images.corners(dataset.objects.boxes_xywh[rows], images)
-    boxes, scales, sizes = (torch.from_numpy(array).float() for array in (own, to.scale[images], to.size[images]))
+    boxes, scales, sizes = (
+        torch.from_numpy(array).float() for array in (own, transform.scale[images], transform.size[images])
+    )
     return Boxes(
         rows,
         images,
         box_ops.rescale(boxes, scales, config.conventions.offset),
         sizes,
-        padded(to.size[images], config.pad_multiple),
+        padded(transform.size[images], config.pad_multiple),
     )
 
 
 class Reach:
-    """Each box against each cell anchor of each level, an axis at a time: [N, levels, anchors_per_cell, xy]."""
+    """The best IoU that each anchor shape can reach with each box, and where, without listing the anchors.
+
+    The x and y axes are worked out separately, in tensors [N, levels, anchors_per_cell, xy].
+    """
 
     def __init__(self, boxes: Boxes, config: Config) -> None:
         grid = anchor_grid(config)
@@ -81,7 +86,7 @@ class Reach:
         objects = boxes.corners.double()[:, None, None]
         self.anchor_sides, self.box_sides = box_ops.sides(cells), box_ops.sides(objects)
         apart = (objects[..., :2] + objects[..., 2:] - cells[..., :2] - cells[..., 2:]) / 2
-        self.centred = apart / self.steps  # the cell, with a fraction, whose anchor would be centred on the box
+        self.centred = apart / self.steps  # the fractional cell index whose anchor would be centred on the box
         first = torch.zeros_like(self.centred)
         last = self.last.double().expand_as(self.centred)
         if margin >= 0:
@@ -93,7 +98,7 @@ class Reach:
         self.touching = (self.anchor_sides + self.box_sides) / 2
         shared = ((self.touching - distance).clamp(min=0).minimum(self.widest) * (first <= last)).prod(3)
         self.areas = self.anchor_sides.prod(2) + self.box_sides.prod(3)
-        self.best_iou = shared / (self.areas - shared)  # [N, levels, anchors_per_cell], and never too high
+        self.best_iou = shared / (self.areas - shared)  # [N, levels, anchors_per_cell]; never an overestimate
 
     def windows(self, threshold: float) -> tuple[Tensor, Tensor]:
         """The first cell and the number of cells, along each axis, where an anchor could be positive for the box."""

@@ -23,7 +23,10 @@ _MOST_RATIOS = 6
 
 
 def suggest(boxes: Boxes, config: Config, matched_now: int) -> tuple[Settings, int]:
-    """Overrides, and the number of boxes that they match, counted by the real matcher. None, if nothing is better."""
+    """Return the anchor overrides that match the most boxes, and that number as training's matcher counts it.
+
+    The overrides are empty if nothing beats `matched_now`.
+    """
     sample = boxes.some(np.random.default_rng(0).permutation(len(boxes.rows))[:_SAMPLE])
     size_key, ratio_key = ANCHOR_KEYS[anchor_kind(config)]
     sizes = _sizes_to_try(config)
@@ -33,9 +36,9 @@ def suggest(boxes: Boxes, config: Config, matched_now: int) -> tuple[Settings, i
 
     @cache
     def best_ious(size: object) -> dict[float, Tensor]:
-        trial = updated(config, {size_key: size, ratio_key: tuple(ratios[:64])})
-        ious = Reach(sample, trial).best_iou.nan_to_num().amax(1)
-        level = anchor_levels(trial)[0]
+        candidate = updated(config, {size_key: size, ratio_key: tuple(ratios[:64])})
+        ious = Reach(sample, candidate).best_iou.nan_to_num().amax(1)
+        level = anchor_levels(candidate)[0]
         by_ratio = (
             ious.unflatten(1, (len(level.sizes), -1)).amax(1)
             if level.by_size
@@ -56,13 +59,13 @@ def suggest(boxes: Boxes, config: Config, matched_now: int) -> tuple[Settings, i
     while len(best[2]) < _MOST_RATIOS and (wider := search((*best[2], best[2][0])))[0] > best[0] + _CLEAR_GAIN:
         best = wider
     overrides = {size_key: best[1], ratio_key: tuple(sorted(set(best[2])))}
-    trial = updated(config, overrides)
-    matched = int(is_matched(cover(boxes, trial), trial).sum())
+    candidate = updated(config, overrides)
+    matched = int(is_matched(cover(boxes, candidate), candidate).sum())
     return (overrides, matched) if matched > matched_now else ({}, matched_now)
 
 
 def _sizes_to_try(config: Config) -> list[object]:
-    """The present one comes first."""
+    """Return candidate values for the config's anchor size key, with the current value first."""
     factors = [2 ** (step / 4) for step in sorted(range(-12, 9), key=abs)]
     if anchor_kind(config) == "RETINANET":
         return [round(config.RETINANET.ANCHOR_SCALE * factor, 2) for factor in factors]
@@ -80,7 +83,7 @@ def _sizes_to_try(config: Config) -> list[object]:
 def _climb(
     chosen: tuple[float, ...], offered: Sequence[float], worth: Callable[[tuple[float, ...]], float]
 ) -> tuple[float, ...]:
-    """Exchange one ratio at a time for as long as that helps."""
+    """Hill-climb: replace one of the `chosen` ratios at a time with an `offered` one, while that raises `worth`."""
     while True:
         nearby = [(*chosen[:place], ratio, *chosen[place + 1 :]) for place in range(len(chosen)) for ratio in offered]
         if worth(better := max(nearby, key=worth)) <= worth(chosen):

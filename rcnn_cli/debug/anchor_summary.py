@@ -40,7 +40,7 @@ def is_matched(coverage: Coverage, config: Config) -> Array:
 
 
 def size_classes(boxes: Boxes) -> Array:
-    """Places in `SIZES`, by the side of a square of the same area."""
+    """Return each box's index into `SIZES`, by the square root of its area."""
     return np.digitize(box_ops.area(boxes.corners).sqrt().numpy(), list(SIZES.values())) - 1
 
 

@@ -34,7 +34,10 @@ def describe_data(dataset: Dataset, config: Config) -> dict[str, Any]:
 
 
 def contact_sheet(dataset: Dataset) -> Image.Image | None:
-    """Some images with their boxes: one of each class as far as they go, rarest first, and the rest spread evenly."""
+    """Draw a grid of images with their boxes.
+
+    Up to half show one class each, rarest first, and the rest are spread evenly over the data set.
+    """
     _, first, counts = np.unique(dataset.objects.labels, return_index=True, return_counts=True)
     spread = np.linspace(0, len(dataset.images) - 1, min(_ON_SHEET, len(dataset.images))).astype(int)
     chosen = dict.fromkeys(
@@ -50,8 +53,8 @@ def contact_sheet(dataset: Dataset) -> Image.Image | None:
 def _annotated(dataset: Dataset, image: int) -> Image.Image:
     images = dataset.images
     objects = dataset.objects_of(image)
-    picture = read_image(images.paths[image], images.upright[image], _SIDE)
-    drawing = Drawing(picture.image, picture.size, _SIDE, _SIDE)
+    decoded = read_image(images.paths[image], images.upright[image], _SIDE)
+    drawing = Drawing(decoded.image, decoded.size, _SIDE, _SIDE)
     for row in np.flatnonzero(objects.masks.lengths * ~objects.is_crowd)[:_MOST_DRAWN].tolist():
         mask, extent = small_mask(parse_mask(objects.masks.row(row)))
         extent = extent * np.tile(images.box_scales[image], 2)

@@ -40,7 +40,7 @@ def input_blobs(batch: Batch, config: Config) -> Blobs:
 
 
 def roidb_blob(dataset: Dataset, spec: BatchSpec, config: Config) -> Blobs:
-    """The annotations, not resized. Detectron pickles them; this is JSON text."""
+    """Return the `roidb` blob: the annotations before resizing, as JSON text where Detectron has a pickle."""
     entries = []
     images = dataset.images
     offset = config.conventions.offset
@@ -66,13 +66,13 @@ def roidb_blob(dataset: Dataset, spec: BatchSpec, config: Config) -> Blobs:
 
 
 def _by_level(values: Tensor, anchors: Anchors) -> list[Tensor]:
-    """`values` [B, A, D] as each level's [B, anchors_per_cell * D, H, W]."""
+    """Split `values` [B, A, D] into one map [B, anchors_per_cell * D, H, W] for each pyramid level."""
     levels = values.split(anchors.counts, 1)
     return [level.reshape(len(values), *size, -1).permute(0, 3, 1, 2) for level, size in zip(levels, anchors.maps)]
 
 
 def anchor_states(targets: RpnTargets, anchors: Anchors) -> Tensor:
-    """[B, A]: 1 for a sampled positive, 0 for a sampled negative, and -1 for the rest."""
+    """Return each anchor's label [B, A]: 1 for a sampled positive, 0 for a sampled negative, and -1 for the rest."""
     labels = torch.where(targets.valid, targets.positive.int(), -1)
     return labels.new_full((len(labels), len(anchors.ids)), -1).scatter_reduce(1, targets.indices, labels, "amax")
 
@@ -101,7 +101,7 @@ def rpn_blobs(targets: RpnTargets, anchors: Anchors, config: Config) -> Blobs:
 
 
 def retina_states(targets: RetinaTargets) -> Tensor:
-    """[B, A]: the class, 0 for background, and -1 for an anchor that is ignored."""
+    """Return each anchor's label [B, A]: its class, 0 for background, and -1 if it is ignored."""
     return torch.where(targets.counted, targets.labels, -1).int()
 
 
@@ -114,16 +114,16 @@ def retina_blobs(targets: RetinaTargets, anchors: Anchors, batch: Batch, config:
         anchor_levels(config), _by_level(states[..., None], anchors), _by_level(targets.deltas, anchors)
     ):
         labels = labels[:, :, : level.cells(batch.pixels.shape[2]), : level.cells(batch.pixels.shape[3])]
-        image, sample, y, x = (labels > 0).nonzero().T
-        box = sample * classes + labels[image, sample, y, x] - 1 if config.RETINANET.CLASS_SPECIFIC_BBOX else sample
+        image, in_cell, y, x = (labels > 0).nonzero().T
+        box = in_cell * classes + labels[image, in_cell, y, x] - 1 if config.RETINANET.CLASS_SPECIFIC_BBOX else in_cell
         blobs[f"retnet_cls_labels{level.suffix}"] = labels.contiguous()
-        blobs[f"retnet_roi_bbox_targets{level.suffix}"] = deltas.unflatten(1, (-1, 4))[image, sample, :, y, x]
+        blobs[f"retnet_roi_bbox_targets{level.suffix}"] = deltas.unflatten(1, (-1, 4))[image, in_cell, :, y, x]
         blobs[f"retnet_roi_fg_bbox_locs{level.suffix}"] = torch.stack([image, 4 * box, y, x], 1).float()
     return {name: blob.numpy() for name, blob in blobs.items()}
 
 
 def _rows(boxes: Tensor, valid: Tensor, config: Config) -> Tensor:
-    """[N, 5]: the image, then the corners."""
+    """Return the valid boxes in Detectron's RoI layout [N, 5]: image index, x1, y1, x2, y2."""
     return torch.cat([valid.nonzero()[:, :1], box_ops.native_corners(boxes[valid], config.conventions.offset)], 1)
 
 
@@ -149,7 +149,8 @@ def head_blobs(sampled: RoiTargets, masks: MaskTargets | None, config: Config) -
     pooled = {"rois": sampled.rois[valid]}
     if masks is not None:
         sent = masks.valid.clone()
-        sent[:, 0] |= ~sent.any(1) & valid[:, 0]  # Detectron cannot run a head on nothing, and sends an RoI to ignore
+        # Detectron cannot run a head on no RoIs, so an image with no foreground sends one whose targets are ignored.
+        sent[:, 0] |= ~sent.any(1) & valid[:, 0]
         blobs |= _mask_blobs(masks, sent, valid, config)
         pooled["mask_rois"] = masks.rois[sent]
     for name, rois in pooled.items() if config.FPN.FPN_ON and config.FPN.MULTILEVEL_ROIS else ():

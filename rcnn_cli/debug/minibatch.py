@@ -29,7 +29,11 @@ _MOST_DRAWN = 256  # of one kind of box, in one image
 
 
 class Minibatch:
-    """With `on_field`, anchors cover Detectron's square field. Otherwise they cover the canvas, as in training."""
+    """One minibatch with its training targets.
+
+    With `on_field`, anchors cover Detectron's square field (see `field_side`). Otherwise they cover the padded batch,
+    as in training.
+    """
 
     @torch.no_grad()
     def __init__(
@@ -83,17 +87,17 @@ class Minibatch:
         self.blobs |= detectron_blobs.proposal_blobs(self.proposals, self.config)
 
     def pictures(self) -> Iterator[tuple[str, Image.Image]]:
-        """Each with a name for its file."""
+        """Yield (file stem, image) for each visualisation of the anchors, ground truth and RoIs."""
         for image in range(len(self.batch.pixels)):
-            picture = Image.fromarray(self.to_device.shown(self.batch.pixels[image]))
-            drawing = Drawing(picture)
-            picture = picture.point(lambda level: level * 0.6)  # thin lines need a dark ground
+            backdrop = Image.fromarray(self.to_device.shown(self.batch.pixels[image]))
+            drawing = Drawing(backdrop)
+            backdrop = backdrop.point(lambda level: level * 0.6)  # darkened, so that thin lines show
             if self.states is not None:
                 drawing.boxes(_some(self.anchors.boxes[self.states[image] > 0]), GREEN, opacity=170)
-                yield f"image_{image}_levels", self._levels(picture, image, self.states[image])
+                yield f"image_{image}_levels", self._levels(backdrop, image, self.states[image])
             yield f"image_{image}", self._with_named_truth(drawing, image)
             if self.proposals is not None:
-                yield f"image_{image}_rois", self._rois(picture, image, self.proposals)
+                yield f"image_{image}_rois", self._rois(backdrop, image, self.proposals)
 
     def _gt_boxes(self, image: int) -> list[list[float]]:
         return resized_gt_boxes(self.batch, self.config.conventions.offset)[image][self.batch.gt_valid[image]].tolist()
@@ -110,10 +114,10 @@ class Minibatch:
             drawing.labelled_box(box, label, self.dataset.classes[label - 1], colour=WHITE)
         return drawing.image
 
-    def _levels(self, picture: Image.Image, image: int, states: Tensor) -> Image.Image:
+    def _levels(self, backdrop: Image.Image, image: int, states: Tensor) -> Image.Image:
         panels, counts = [], self.anchors.counts
         for level, boxes, some in zip(self.grid.levels, self.anchors.boxes.split(counts), states.split(counts)):
-            panel = Drawing(picture, most=640)
+            panel = Drawing(backdrop, most=640)
             panel.boxes(_some(boxes[some == 0]), RED, opacity=120)
             panel.boxes(_some(boxes[some > 0]), GREEN)
             title = (
@@ -122,15 +126,15 @@ class Minibatch:
             panels.append(self._with_truth(panel, image, title=title))
         return sheet(panels)
 
-    def _rois(self, picture: Image.Image, image: int, proposals: Proposals) -> Image.Image:
+    def _rois(self, backdrop: Image.Image, image: int, proposals: Proposals) -> Image.Image:
         best = proposals.boxes[image][proposals.valid[image]][:100]
-        panel = Drawing(picture, most=640)
+        panel = Drawing(backdrop, most=640)
         panel.boxes(best.tolist(), BLUE)
         panels = [self._with_truth(panel, image, title=f"the first {len(best)} proposals")]
         if self.sampled is not None:
             rois = self.sampled.rois[image]
             labels = self.sampled.labels[image]
-            panel = Drawing(picture, most=640)
+            panel = Drawing(backdrop, most=640)
             foreground = labels > 0
             background = self.sampled.valid[image] & (labels == 0)
             panel.boxes(_some(rois[background]), RED, opacity=90)
@@ -139,7 +143,7 @@ class Minibatch:
             panels.append(self._with_truth(panel, image, title=title))
         if self.masks is not None:
             valid = self.masks.valid[image]
-            panel = Drawing(picture, most=640)
+            panel = Drawing(backdrop, most=640)
             for roi, label, mask in zip(
                 *(field[image][valid] for field in (self.masks.rois, self.masks.labels, self.masks.masks))
             ):

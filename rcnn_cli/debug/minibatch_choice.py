@@ -22,9 +22,10 @@ from rcnn_cli.messages import InputError, first_few
 def pick(
     config: Config, request: Request, wanted: list[str], iteration: int | None, split: Split | None, is_trained: bool
 ) -> tuple[Dataset, BatchSpec, Config]:
-    """The `wanted` images, or an iteration's batch, or with neither the first group that training would see.
+    """Return the data set, the batch to show, and the config fitted to the data.
 
-    The config is fitted to the data as training would fit it, unless it is that of a model which `is_trained`.
+    The batch is the `wanted` images, or else the batch of `iteration`, or else the first `TRAIN.IMS_PER_BATCH` images
+    that training would see. If `is_trained`, the config is a trained model's, and only its class count is set.
     """
     findings = Findings()
     if wanted:
@@ -55,7 +56,7 @@ def pick(
 
 
 def _find(dataset: Dataset, wanted: str) -> int:
-    """By id, else by its name, else by the end of its name if only one fits."""
+    """Return the index of the image with this id, else this file name, else the only name that ends with `wanted`."""
     names = dataset.images.names.tolist()
     by_id = [row for row, id in enumerate(dataset.images.own_ids()) if key(id) == key(wanted)]
     rows = by_id or match_names([wanted], names)[wanted]

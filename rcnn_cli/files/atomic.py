@@ -18,7 +18,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
             os.fsync(written.fileno())
         partial.replace(path)
     except OSError as error:
-        if error.errno:  # a failed write does not say of what
+        if error.errno:  # the error from a failed write has no file name
             error.filename = str(path)
         raise
     finally:

@@ -37,7 +37,7 @@ def fetch(source: str) -> Path:
 
 
 def _torchvision_url(name: str) -> str:
-    """`resnet50`, or with another version than the first, `resnet50.IMAGENET1K_V2`."""
+    """Return the URL of torchvision's weights: `resnet50` for the first version, or as in `resnet50.IMAGENET1K_V2`."""
     from torchvision.models import get_model_weights
 
     model, _, version = name.partition(".")
@@ -51,7 +51,7 @@ def _torchvision_url(name: str) -> str:
 
 
 def _from_hub(source: str) -> Path:
-    """`hf://OWNER/MODEL`, or `hf://OWNER/MODEL/FILE` for another file than model.safetensors."""
+    """Fetch `hf://OWNER/MODEL/FILE` from the Hugging Face Hub. FILE defaults to model.safetensors."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     parts = source.removeprefix("hf://").split("/")

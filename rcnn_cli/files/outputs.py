@@ -16,7 +16,10 @@ from rcnn_cli.messages import InputError, first_few
 
 @contextmanager
 def results_folder(given: Path | None, output_dir: str, command: str, names: Sequence[str] = ()) -> Iterator[Path]:
-    """A writable folder, with these `names` claimed. One that was made here and gets nothing is taken away again."""
+    """Yield a writable output folder, in which `guard_outputs` protects the files that match `names`.
+
+    A folder that this call created is removed again if nothing was written to it.
+    """
     name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
     folder = expand_home(given) if given else _unused(expand_home(output_dir), name)
     made = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -47,9 +50,9 @@ _LEDGER = ".rcnn-files"
 
 @contextmanager
 def guard_outputs(folder: Path, names: Sequence[str]) -> Iterator[None]:
-    """Refuse to write the files of these `names` (or patterns) unless each is absent, or as a command left it.
+    """Raise `InputError` if a file matching the glob patterns `names` was not written by rcnn, or has changed since.
 
-    Afterwards, note their checksums in the folder's ledger.
+    On exit, record the checksums of those files in the folder's ledger, `.rcnn-files`.
     """
 
     def checksums() -> dict[str, str]:
@@ -71,7 +74,7 @@ def guard_outputs(folder: Path, names: Sequence[str]) -> Iterator[None]:
 
 
 def _checksum(path: Path) -> str:
-    """Empty for what is not a readable file."""
+    """Return the file's SHA-256, or an empty string if `path` is not a readable file."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
@@ -90,7 +93,10 @@ def _read_ledger(folder: Path) -> dict[str, str]:
 
 
 def _migrated(folder: Path, names: list[str]) -> dict[str, str]:
-    """The first ledgers list only names, and not `predict`'s images. A file newer than its ledger was changed."""
+    """Convert a ledger of the old format, which lists names without checksums and omits `predict`'s images.
+
+    A file newer than the ledger has been changed by someone else, and is left out.
+    """
     written_at = (folder / _LEDGER).stat().st_mtime_ns
     paths = [*(folder / name for name in names), *folder.glob("pictures/*.jpg")]
     unchanged = [path for path in paths if path.is_file() and path.stat().st_mtime_ns <= written_at]

@@ -15,5 +15,5 @@ def expand_home(given: str | os.PathLike[str]) -> Path:
 
 
 def cache_folder() -> Path:
-    """Where downloads and remembered checks live. Everything in it can be made again."""
+    """Return the folder for downloads and cached check results. Everything in it can be made again."""
     return Path(os.environ.get("RCNN_CACHE") or user_cache_path("rcnn"))

@@ -19,7 +19,7 @@ def _latin1(text: str, encoding: str) -> bytes:
 
 
 class _Dtype:
-    """Stands in for NumPy's type, whose own state could declare raw bytes to be pointers."""
+    """Stands in for `np.dtype`, whose pickled state could declare raw bytes to be object pointers."""
 
     def __init__(self, code: str) -> None:
         self.plain = np.dtype(code)

@@ -17,7 +17,7 @@ from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 from rcnn_cli.files.torch_legacy import read_legacy
 from rcnn_cli.messages import InputError, first_few
 
-_OF_PROGRAMS = re.compile(r"subprocess\.|torch\.nn\.(?!modules\.loss\.)")  # a process, or a whole model
+_OF_PROGRAMS = re.compile(r"subprocess\.|torch\.nn\.(?!modules\.loss\.)")  # classes to refuse: a process, or a model
 _NUMPY_VALUE = re.compile(r"numpy\.(dtype|ndarray|random\..*|_?core\.multiarray\.(scalar|_reconstruct))")
 _LOWERCASE_CLASS = re.compile(
     r"datetime\..*|collections\.defaultdict|builtins\.(dict|list|tuple|int|float|str|x?range|(frozen)?set|slice)"
@@ -40,7 +40,7 @@ class _Mapping:
 
     def __new__(cls, *arguments: object) -> Any:
         is_simple = arguments and all(isinstance(each, str | int) for each in arguments)
-        return _Value() if is_simple else OrderedDict()  # a path or an enum may be a key, which a dict cannot be
+        return _Value() if is_simple else OrderedDict()  # a path or an enum may be a dict key, so must be hashable
 
 
 def _sequence(*_: object) -> list[object]:
@@ -48,7 +48,10 @@ def _sequence(*_: object) -> list[object]:
 
 
 def _stand_in(name: str) -> Any:
-    """None for a name that makes no plain value, such as `eval`. A file that holds one is refused."""
+    """Return a harmless substitute for the pickled global `name`.
+
+    Return None if it is not plain data, such as `eval`. A file that holds one of those is refused.
+    """
     if name == "collections.deque":
         return _sequence
     if _NUMPY_VALUE.fullmatch(name):
@@ -73,7 +76,7 @@ def read_torch(path: Path) -> object:
 
 
 class _WouldRun(Exception):
-    """Its text names the code."""
+    """Loading the file would run code. The message names that code."""
 
 
 def _allowed_stand_in(name: str) -> Any:

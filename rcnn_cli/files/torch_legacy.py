@@ -44,7 +44,7 @@ class _Unpickler(pickle.Unpickler):
         return _KNOWN[whole] if whole in _KNOWN else self.stand_in(whole)
 
     def persistent_load(self, reference: Any) -> Tensor:
-        """A storage, or a part of one. Its numbers come later."""
+        """Return a storage, or a view of one, uninitialised. `read_legacy` fills it from the end of the file."""
         _, dtype, key, _, count, part = reference
         if key not in self.storages:
             self.storages[key] = torch.empty(count, dtype=dtype)
@@ -52,7 +52,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_legacy(file: BinaryIO, stand_in: Callable[[str], Any]) -> object:
-    """No name in the file is imported. `stand_in` gives what takes the place of each that is not a tensor's."""
+    """Read a legacy file without importing any name in it.
+
+    `stand_in(name)` supplies a substitute for each pickled global that is not needed to rebuild a tensor.
+    """
     storages: dict[str, Tensor] = {}
     *_, content, keys = [_Unpickler(file, stand_in, storages).load() for _ in range(5)]
     if set(keys) != set(storages):

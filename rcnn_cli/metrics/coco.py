@@ -17,7 +17,10 @@ Figures = dict[str, Any]
 
 
 class Curves(NamedTuple):
-    """As pycocotools holds them, with -1 where there was nothing to find. Classes are in the order of their labels."""
+    """Precision and recall in pycocotools' layout, with -1 where there is no ground truth.
+
+    Classes are in label order.
+    """
 
     precision: Array  # [IoU thresholds, recall points, classes, size ranges, detection limits]
     recall: Array  # [IoU thresholds, classes, size ranges, detection limits]
@@ -49,7 +52,10 @@ def scored_objects(dataset: Dataset, task: Task) -> Dataset:
 
 
 def evaluator(dataset: Dataset, results: Results, task: Task, limit: int) -> hotcoco.COCOeval:
-    """Every id is made anew, from 1: the file's own may be 0, repeated or text, which the scorers get wrong."""
+    """Build a hotcoco evaluator for `results` on `dataset`.
+
+    All ids are renumbered from 1, since the file's own may be 0, repeated or text, which the evaluators get wrong.
+    """
     objects = dataset.objects
     ids = image_ids(dataset)
     truth = hotcoco.COCO.from_arrays(
@@ -71,7 +77,10 @@ def evaluator(dataset: Dataset, results: Results, task: Task, limit: int) -> hot
 
 
 def curves_of(scorer: hotcoco.COCOeval) -> Curves:
-    """Precision is kept for the last limit alone. It is nearly all of the memory that a class takes."""
+    """Run `scorer` and return its curves.
+
+    Precision is computed only for the largest detection limit, because it takes nearly all of the memory per class.
+    """
     scorer.evaluate()
     recall_points, scorer.params.rec_thrs = scorer.params.rec_thrs, [0.0]
     recall = _accumulated(scorer).recall
@@ -86,7 +95,7 @@ def _accumulated(scorer: Any) -> Curves:
 
 
 def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) -> Curves:
-    """The same from pycocotools, which papers cite."""
+    """Compute the same curves with pycocotools, the implementation that papers cite."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
@@ -120,7 +129,7 @@ def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) 
 
 
 def image_ids(dataset: Dataset) -> Array:
-    """In the order of the file's own, by which pycocotools ranks detections of equal score."""
+    """Number the images from 1 in the order of their original ids, which pycocotools uses to break ties in score."""
     keys = [sort_key(id) for id in dataset.images.own_ids()]
     return np.argsort(sorted(range(len(keys)), key=keys.__getitem__)) + 1
 

@@ -16,14 +16,15 @@ from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.splits.near_duplicates import linked
 from rcnn_cli.metrics.coco import Task, image_ids, true_masks
 
-MOST_PAIRS = 4_000_000  # of a detection and an object, held at once
-_MATCH, _NEAR_MISS = 0.5, 0.1  # the least IoU of each
+MOST_PAIRS = 4_000_000  # detection-object pairs whose IoU is held in memory at once
+_MATCH, _NEAR_MISS = 0.5, 0.1  # IoU thresholds: for a match, and for a mislocalised detection
 
 
 def in_pieces(dataset: Dataset, results: Results, task: Task) -> tuple[Dataset, Results] | None:
-    """The same objects and detections in the same order, on more images. None if no image is crowded.
+    """Split each crowded image into one pseudo-image for each cluster. Return None if no image is crowded.
 
-    Equal scores are told apart by image, so the scores become ranks.
+    Objects and detections keep their order. The evaluator breaks ties in score by image id, which splitting changes, so
+    scores are replaced by values that encode the original ranking.
     """
     count = len(dataset.images)
     crowded = np.flatnonzero(dataset.object_counts() * np.bincount(results.images, minlength=count) > MOST_PAIRS)
@@ -45,7 +46,7 @@ def in_pieces(dataset: Dataset, results: Results, task: Task) -> tuple[Dataset, 
 
 
 def _clusters(dataset: Dataset, results: Results, task: Task) -> Array:
-    """A grouping of one image's objects, followed by its detections."""
+    """Return a cluster id for each of one image's objects, followed by one for each of its detections."""
     objects = dataset.objects
     truth: Any = true_masks(dataset) if task == "segm" else objects.boxes_xywh
     groups = np.arange(len(objects) + len(results))

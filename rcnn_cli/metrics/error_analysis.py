@@ -16,7 +16,7 @@ from rcnn_cli.metrics.crowded import in_pieces
 Cell = tuple[int, int, int]  # the true class, the detected one, and a count; classes from 0, with the background last
 _LARGEST_MATRIX = 100  # classes
 
-# The kinds of mistake of TIDE (Bolya et al. 2020), as hotcoco and as we call them.
+# The error types of TIDE (Bolya et al. 2020): hotcoco's name for each, and ours.
 _KINDS = {
     "Miss": "missed",
     "Cls": "wrong_class",
@@ -28,7 +28,10 @@ _KINDS = {
 
 
 class Verdicts(NamedTuple):
-    """Of the detections that reach `threshold`. A detection on a crowd is neither right nor wrong."""
+    """True positives, false positives and missed objects, among the detections that score at least `threshold`.
+
+    A detection on a crowd region is neither right nor wrong.
+    """
 
     threshold: float | None
     best_threshold: float | None  # where F1 is highest; None if no detection is right
@@ -53,7 +56,10 @@ def _share(part: int, whole: int) -> float | None:
 
 
 def matches(scorer: hotcoco.COCOeval, count: int) -> tuple[Array, Array]:
-    """For each of the `count` detections that `scorer` has evaluated: whether it counts, and its object or -1."""
+    """Return, for each of the `count` detections that `scorer` has evaluated, whether it counts and what it matched.
+
+    The first array is False for an ignored detection. The second has the index of the matched object, or -1.
+    """
     matching = scorer.image_diagnostics(iou_thr=0.5, score_thr=float("inf"))
     counted = np.zeros(count, bool)
     objects = np.full(count, -1)
@@ -64,7 +70,7 @@ def matches(scorer: hotcoco.COCOeval, count: int) -> tuple[Array, Array]:
 
 
 def judge(scorer: hotcoco.COCOeval, dataset: Dataset, results: Results, threshold: float | None) -> Verdicts:
-    """`scorer` has evaluated `results` on `dataset`. With no `threshold`, the best is taken."""
+    """Classify the `results` that `scorer` has evaluated on `dataset`. With no `threshold`, use that of the best F1."""
     counted, objects = matches(scorer, len(results))
     missed = ~dataset.objects.is_crowd
     best = _best_threshold(results.scores[counted], objects[counted] >= 0, int(missed.sum()))
@@ -75,7 +81,7 @@ def judge(scorer: hotcoco.COCOeval, dataset: Dataset, results: Results, threshol
 
 
 def _best_threshold(scores: Array, is_right: Array, objects: int) -> float | None:
-    """The score at or above which F1 is highest."""
+    """Return the score threshold that gives the highest F1, or None if no detection is right."""
     if not is_right.any():
         return None
     order = np.argsort(-scores)
@@ -108,7 +114,10 @@ def confusion(dataset: Dataset, results: Results) -> list[Cell]:
 
 
 def confusion_figures(classes: Sequence[str], cells: list[Cell]) -> Figures:
-    """With many classes, only the cells that are not 0: the matrix would grow with their square."""
+    """Return the confusion matrix for `metrics.json`.
+
+    With many classes only its non-zero cells are listed, since its size is quadratic.
+    """
     names = [*classes, None]
     if len(classes) > _LARGEST_MATRIX:
         return {"classes": names, "cells": [list(cell) for cell in cells]}

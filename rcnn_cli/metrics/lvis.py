@@ -12,7 +12,7 @@ import numpy as np
 from rcnn_cli.data.dataset import TEXT, Array, Dataset, Objects, Ragged
 from rcnn_cli.data.formats.coco_results import Results
 
-_DETECTIONS = 300  # an image, of all classes together
+_DETECTIONS = 300  # per image, over all classes
 _FAR = 1e6  # pixels
 
 
@@ -21,7 +21,7 @@ def detection_limit(dataset: Dataset, limit: int) -> int:
 
 
 def is_judged(dataset: Dataset, results: Results, limit: int) -> Array:
-    """Which detections count: among their image's best, and of a class that was looked for there."""
+    """Return a mask of the detections that count: in their image's top `limit`, and of a class looked for there."""
     images, objects, width = dataset.images, dataset.objects, len(dataset.classes) + 1
     if not images.is_federated.any():
         return np.ones(len(results), bool)
@@ -32,7 +32,7 @@ def is_judged(dataset: Dataset, results: Results, limit: int) -> Array:
 
 
 def with_ignore_regions(dataset: Dataset) -> Dataset:
-    """After its objects, a crowd over the whole image for each class that an image has not exhaustively annotated.
+    """Append a crowd region over the whole image for each class that is not exhaustively annotated in that image.
 
     COCO's scorer ignores a detection that matches nothing but a crowd.
     """

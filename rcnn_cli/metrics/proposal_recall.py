@@ -36,7 +36,7 @@ def proposal_recall(dataset: Dataset, proposals: Ragged, offset: int, limits: tu
 
 
 def _pair_off(overlaps: Array) -> list[float]:
-    """The IoU that each object gets when the closest pair is taken out, again and again. 0 if too low to count."""
+    """Match objects to proposals greedily, highest IoU first. Return each object's IoU, or 0 if it is under 0.5."""
     objects, proposals = np.nonzero(overlaps >= THRESHOLDS[0])
     ious, taken = [0.0] * len(overlaps), set()
     for pair in np.argsort(-overlaps[objects, proposals], kind="stable"):

@@ -24,7 +24,7 @@ class Scores(NamedTuple):
 
 
 def brief(figures: Figures) -> Figures:
-    """Each task's overall figures alone."""
+    """Return only the overall AP and AR figures of each task."""
     tasks = {task: figures[task] for task in ("bbox", "segm", "proposals") if task in figures}
     return {
         task: {name: value for name, value in some.items() if name.startswith(("AP", "AR"))}
@@ -33,7 +33,7 @@ def brief(figures: Figures) -> Figures:
 
 
 def main_figures(figures: Figures) -> dict[str, float]:
-    """The few that a run shows as it goes, with names such as `bbox AP`."""
+    """Return the few figures that are logged during training, under names such as `bbox AP`."""
     return {
         f"{task} {name}": some[name] or 0
         for task, some in brief(figures).items()
@@ -58,9 +58,10 @@ def score_detections(
     official: bool = False,
     threshold: float | None = None,
 ) -> Scores:
-    """`limit` is the most detections that count in an image and class, which COCO sets at 100.
+    """Compute all the metrics of `results` on `dataset`, with pycocotools' AP and AR if `official`.
 
-    Precision and recall are taken at `threshold`, or with none, where F1 is highest.
+    `limit` is the most detections that count per image and class, which COCO sets at 100. Precision and recall are
+    taken at the score `threshold` or, if that is None, where F1 is highest.
     """
     figures: Figures = {"images": len(dataset.images), "rules": "LVIS" if dataset.images.is_federated.any() else "COCO"}
     if not len(dataset.objects):
@@ -91,7 +92,7 @@ def _task(
     curves = coco.curves_of(scorer)
     if official:
         curves = coco.official_curves(dataset, results, task, limit)
-    elif pieces:  # AR1 and AR10 are of a whole image's best detections
+    elif pieces:  # AR1 and AR10 take the best detections of a whole image, so they cannot be computed in pieces
         few = coco.curves_of(coco.evaluator(dataset, results[_class_ranks(dataset, results) < 10], task, limit))
         curves = curves._replace(recall=np.concatenate([few.recall[..., :2], curves.recall[..., 2:]], -1))
     verdicts = error_analysis.judge(scorer, dataset, results, threshold)

@@ -1,1 +1,1 @@
-"""Operations on tensors, in plain PyTorch. Each is the reference for its faster form in fast/."""
+"""Operations on tensors, in plain PyTorch. These are the reference implementations of the faster ones in fast/."""

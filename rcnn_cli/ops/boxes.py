@@ -26,7 +26,11 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
 
 
 def encode(sources: Tensor, targets: Tensor) -> Tensor:
-    """The deltas that move `sources` onto `targets`: a shift in source sides, then the log of each side's growth."""
+    """Return the deltas (dx, dy, dw, dh) that turn `sources` into `targets`.
+
+    dx and dy are the shift of the centre, in units of the source's width and height. dw and dh are the logs of the
+    ratios of the sizes.
+    """
     # Padding has no area. Its deltas are never used, but they must be finite to be multiplied by 0.
     source_sides = sides(sources).clamp(min=1e-6)
     target_sides = sides(targets).clamp(min=1e-6)
@@ -35,7 +39,7 @@ def encode(sources: Tensor, targets: Tensor) -> Tensor:
 
 
 def decode(sources: Tensor, deltas: Tensor, max_log_growth: float) -> Tensor:
-    """The inverse of `encode`, with a cap that keeps a wild prediction from overflowing."""
+    """Apply `deltas` to `sources`: the inverse of `encode`. dw and dh are capped, so that `exp` cannot overflow."""
     source_sides = sides(sources)
     centres = sources[..., :2] + source_sides * (0.5 + deltas[..., :2])
     half_sides = source_sides * deltas[..., 2:].clamp(max=max_log_growth).exp() / 2
@@ -50,15 +54,15 @@ def clip(boxes: Tensor, size: Tensor, offset: int) -> Tensor:
 
 
 def rescale(boxes: Tensor, scale: Tensor, offset: int) -> Tensor:
-    """The boxes of an image that was resized by `scale` [..., 2]."""
+    """Scale `boxes` to follow their image, which was resized by the factors `scale` [..., 2]."""
     return torch.cat([boxes[..., :2] * scale, (boxes[..., 2:] - offset) * scale + offset], -1)
 
 
 def native_corners(boxes: Tensor, offset: int) -> Tensor:
-    """The corners as the conventions write them, which for Detectron is inclusive."""
+    """Convert our half-open corners to those of the conventions in use. Detectron's x2 and y2 are inclusive."""
     return torch.cat([boxes[..., :2], boxes[..., 2:] - offset], -1)
 
 
 def take(rows: Tensor, indices: Tensor) -> Tensor:
-    """From each list of `rows` [..., N, D], those at its `indices` [..., M]."""
+    """Gather `rows` [..., N, D] at `indices` [..., M], giving [..., M, D]."""
     return rows.gather(-2, indices[..., None].expand(*indices.shape, rows.shape[-1]))

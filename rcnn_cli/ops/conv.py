@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Geometry(NamedTuple):
-    """In the order in which `F.conv2d` takes them."""
+    """A convolution's options, in the order in which `F.conv2d` takes them."""
 
     stride: tuple[int, int]
     padding: tuple[int, int]
@@ -18,7 +18,7 @@ class Geometry(NamedTuple):
 
 
 POINTWISE = Geometry((1, 1), (0, 0), (1, 1), 1)  # a 1x1 convolution like this is a matrix product
-_ONEDNN_BLOCK = 16  # channels that it takes at once with AVX-512
+_ONEDNN_BLOCK = 16  # the channels that oneDNN processes at once with AVX-512
 
 
 class Layer(NamedTuple):
@@ -36,13 +36,14 @@ class FoldedBlock(NamedTuple):
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, skip: Tensor | None, relu: bool) -> Tensor:
     if weight.shape[1] < _ONEDNN_BLOCK and weight.shape[2] == 1 and geometry.stride != (1, 1):
-        # oneDNN's gradient of a narrow, strided 1x1 convolution writes out of bounds, so skip the cells beforehand.
+        # oneDNN's backward pass of a strided 1x1 convolution with few input channels writes out of bounds.
+        # Subsampling the input and using stride 1 computes the same.
         x, geometry = x[:, :, :: geometry.stride[0], :: geometry.stride[1]], geometry._replace(stride=(1, 1))
     return finish(F.conv2d(x, weight, bias, *geometry), skip, relu)
 
 
 def finish(y: Tensor, skip: Tensor | None, relu: bool) -> Tensor:
-    """Add and rectify in place, which saves writing a new map twice."""
+    """Add the `skip` connection and apply the ReLU, both in place, which saves writing two new feature maps."""
     if skip is not None:
         y += skip
     return y.relu_() if relu else y
@@ -58,12 +59,15 @@ def conv_grads(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, want
 
 
 def lateral(x: Tensor, weight: Tensor, bias: Tensor, coarse: Tensor) -> Tensor:
-    """A 1x1 convolution, plus the `coarse` map enlarged. That has a quarter of the cells, so it takes the bias."""
+    """Compute FPN's merge step: a 1x1 convolution of `x`, plus the `coarse` map upsampled by 2.
+
+    The bias is added to `coarse`, which has a quarter as many cells.
+    """
     return add_doubled(F.conv2d(x, weight), coarse + bias[:, None, None])
 
 
 def add_doubled(fine: Tensor, coarse: Tensor) -> Tensor:
-    """Add each cell of `coarse` to the 2x2 under it. Broadcasting does it without an enlarged copy."""
+    """Return `fine` plus `coarse` upsampled by 2 (nearest neighbour). Broadcasting avoids an upsampled copy."""
     images, channels, height, width = coarse.shape
     blocks = fine.permute(0, 2, 3, 1).reshape(images, height, 2, width, 2, channels)
     summed = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]
@@ -71,7 +75,7 @@ def add_doubled(fine: Tensor, coarse: Tensor) -> Tensor:
 
 
 def max_pool(x: Tensor) -> Tensor:
-    """What follows a ResNet's first convolution."""
+    """Apply the max pooling that follows a ResNet's first convolution."""
     return F.max_pool2d(x, 3, stride=2, padding=1)
 
 
@@ -87,6 +91,9 @@ class _Fold(torch.autograd.Function):
 
 
 def fold(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each output channel's weights times its `scale`, as `dtype`. One kernel each way, where autograd has two."""
+    """Multiply each output channel of `weight` by its `scale`, and cast to `dtype`.
+
+    This takes one kernel forward and one backward, where plain autograd takes two of each.
+    """
     folded: Tensor = _Fold.apply(weight, scale, dtype)
     return folded

@@ -6,13 +6,16 @@ from torch import Tensor
 
 
 def focal_loss(logits: Tensor, labels: Tensor, counted: Tensor, alpha: float, gamma: float) -> Tensor:
-    """RetinaNet's equation 5 for `logits` [B, A, K - 1] and `labels` [B, A], summed over those `counted` [B, A]."""
+    """Return each image's focal loss [B] (RetinaNet equation 5), summed over the anchors that are `counted` [B, A].
+
+    `logits` is [B, A, K - 1], and `labels` is [B, A] with 0 for background.
+    """
 
     def of_mistake(odds: Tensor) -> Tensor:
-        """Cross-entropy, discounted as the log `odds` of the wrong answer fall."""
+        """Return the focal term, cross-entropy times (1 - p_t) ** gamma, from the log `odds` of the wrong answer."""
         return F.softplus(odds) * odds.sigmoid() ** gamma
 
-    # All but a few logits belong to an absent class. So take every one as such, and correct the few.
+    # Nearly all targets are 0. So compute the loss as if all were, then correct the one logit of each positive anchor.
     logits = logits.float()
     true = logits.gather(2, (labels - 1).clamp(min=0)[..., None])[..., 0]
     correction = torch.where(labels > 0, alpha * of_mistake(-true) - (1 - alpha) * of_mistake(true), 0)

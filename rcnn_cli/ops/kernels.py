@@ -1,4 +1,4 @@
-"""The operations that have a faster form on some hardware. The model calls whichever it is handed."""
+"""The operations that have a faster version on some hardware. The model calls them through a `Kernels` tuple."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -21,9 +21,9 @@ RoIAlign = Callable[[Pyramid, Tensor, Tensor, int, int], Tensor]
 
 
 class Kernels(NamedTuple):
-    """By default the references, which are plain PyTorch and run on any device."""
+    """One implementation of each operation. The defaults are the references: plain PyTorch, for any device."""
 
-    stage: Stage | None = None  # its reference is the blocks themselves
+    stage: Stage | None = None  # None runs the ResNet's blocks one by one, which is the reference
     lateral: Lateral = conv.lateral
     max_pool: Callable[[Tensor], Tensor] = conv.max_pool
     focal_loss: FocalLoss = focal_loss.focal_loss

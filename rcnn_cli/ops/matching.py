@@ -11,14 +11,14 @@ _PAIRS_AT_ONCE = 1 << 21
 
 
 class Matches(NamedTuple):
-    iou: Tensor  # [B, N], each candidate's best
-    gt_index: Tensor  # [B, N], the object that gives it: the first on a tie, and 0 if there is none
-    is_best: Tensor  # [B, N], no candidate overlaps some object more than this one does
-    gt_iou: Tensor  # [B, G], each object's best
+    iou: Tensor  # [B, N], each candidate's highest IoU with any object
+    gt_index: Tensor  # [B, N], the index of that object: the first on a tie, and 0 if there is none
+    is_best: Tensor  # [B, N], True if this candidate has the highest IoU for some object, ties included
+    gt_iou: Tensor  # [B, G], each object's highest IoU with any candidate
 
 
 def match(candidates: Tensor, eligible: Tensor, gt_boxes: Tensor, gt_valid: Tensor) -> Matches:
-    """Match `candidates` [B, N, 4] to `gt_boxes` [B, G, 4]. What is not `eligible` or `gt_valid` overlaps nothing.
+    """Match `candidates` [B, N, 4] to `gt_boxes` [B, G, 4]. Boxes that are not `eligible` or `gt_valid` have IoU 0.
 
     An object that overlaps nothing has no best candidate. In Detectron and torchvision, all of them tie for it.
     """

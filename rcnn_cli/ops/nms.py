@@ -1,6 +1,6 @@
-"""Greedy non-maximum suppression on many lists at once.
+"""Greedy non-maximum suppression (NMS) on a batch of box lists.
 
-Which boxes survive depends on the data, so the answer is a mask, whose shape does not.
+The number of boxes kept depends on the data, so the result is a boolean mask, whose shape is fixed.
 """
 
 import numpy as np
@@ -11,14 +11,17 @@ from rcnn_cli.config.conventions import Conventions
 
 
 def suppression_limit(threshold: float, conventions: Conventions) -> float:
-    """The largest IoU that does not suppress."""
+    """Return the largest IoU at which a box is kept: `threshold`, or just under it if the conventions use `>=`."""
     limit = np.float32(threshold)
     return float(np.nextafter(limit, np.float32(0)) if conventions.suppress_at_threshold else limit)
 
 
 @torch.library.custom_op("rcnn::nms", mutates_args=())
 def nms(boxes: Tensor, valid: Tensor, limit: float) -> Tensor:
-    """Which of `boxes` [..., N, 4], sorted best first, overlap no better survivor by more than `limit`."""
+    """Return a mask [..., N] of the `valid` boxes to keep among `boxes` [..., N, 4], which are sorted best first.
+
+    A box is suppressed if its IoU with an earlier box that was kept is above `limit`.
+    """
     from torchvision.ops import nms as nms_of_one_list  # takes seconds to import
 
     keep = valid.reshape(-1, valid.shape[-1]).clone()

@@ -1,4 +1,4 @@
-"""A batch's feature maps at every level, for whatever reads them at places that depend on the data."""
+"""A batch's feature maps at every pyramid level, for operations such as RoIAlign that read data-dependent positions."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,8 +14,10 @@ class Pyramid:
 
     @cached_property
     def table(self) -> Tensor:
-        """Every cell as a row of float32 [cells, C], by level, image, y and x. One look-up then serves all levels."""
-        with torch.enable_grad():  # whoever asks first, a later reader may need the gradient
+        """All maps as one float32 matrix [cells, C], by level, image, y and x. One look-up then serves all levels."""
+        with (
+            torch.enable_grad()
+        ):  # the result is cached, and a later caller may need gradients even if this one doesn't
             return torch.cat([level.permute(0, 2, 3, 1).flatten(0, 2) for level in self.maps]).float()
 
     @cached_property
@@ -29,7 +31,10 @@ class Pyramid:
         return self._sizes[levels]
 
     def starts(self, levels: Tensor) -> Tensor:
-        """Where each image's map at `levels` [B, N] begins: its cell (y, x) is the row `start + y * width + x`."""
+        """Return the row of `table` at which each image's map at `levels` [B, N] begins.
+
+        The cell (y, x) of that map is the row `start + y * width + x`.
+        """
         cells = self._sizes[:, 0] * self._sizes[:, 1]
         image = torch.arange(len(levels), device=levels.device)[:, None]
         return (cells.cumsum(0) - cells)[levels] * len(levels) + image * cells[levels]

@@ -15,12 +15,13 @@ from rcnn_cli.ops.pyramid import Pyramid
 
 
 def roi_levels(rois: Tensor, fpn: FpnConfig) -> Tensor:
-    """The level of each of `rois` [..., 4], 2 for P2: one coarser for each doubling of its side."""
+    """Return the pyramid level of each of `rois` [..., 4], 2 for P2. Each doubling of size is one level coarser."""
     doublings = torch.log2(box_ops.area(rois).clamp(min=0).sqrt() / fpn.ROI_CANONICAL_SCALE + 1e-6)
     return (fpn.ROI_CANONICAL_LEVEL + doublings).floor().clamp(fpn.ROI_MIN_LEVEL, fpn.ROI_MAX_LEVEL).long()
 
 
 def roi_windows(rois: Tensor, strides: Tensor, conventions: Conventions) -> Tensor:
+    """Convert `rois` from image pixels to windows on feature maps with these `strides`."""
     windows = box_ops.native_corners(rois, conventions.offset) / strides[..., None]
     if conventions.aligned_pooling:
         return windows - 0.5
@@ -30,8 +31,9 @@ def roi_windows(rois: Tensor, strides: Tensor, conventions: Conventions) -> Tens
 def roi_align(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, samples: int) -> Tensor:
     """Pool `windows` [B, R, 4] on the maps at `levels` [B, R], 0 for the finest, into [B, R, bins, bins, C].
 
-    A bin has `samples` squared samples of four cells each, so it is a weighted sum of a fixed number of the table's
-    rows: an embedding bag. With `samples` 0, a bin takes about one sample for each cell that it covers.
+    A bin averages `samples` x `samples` points, each interpolated from four cells. So it is a weighted sum of a fixed
+    number of rows of `pyramid.table`, which is what `F.embedding_bag` computes. With `samples` 0, a bin takes about one
+    sample for each cell that it covers.
     """
     if samples == 0:
         return _adaptive(pyramid, windows, levels, bins)
@@ -58,7 +60,11 @@ def _taps(low: Tensor, high: Tensor, size: Tensor, bins: int, samples: int) -> t
 
 
 def _adaptive(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int) -> Tensor:
-    """Bags of varying size have no fixed shape, so pool every window on every level, emptied where it is not due."""
+    """RoIAlign with a number of samples that depends on the RoI's size, through torchvision.
+
+    To keep shapes fixed, every window is pooled on every level, as an empty box on all levels but its own, and the
+    results are summed.
+    """
     from torchvision.ops import roi_align as align_on_one_map  # takes seconds to import
 
     def pool(level: int, features: Tensor) -> Tensor:

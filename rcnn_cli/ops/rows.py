@@ -6,13 +6,16 @@ from torch import Tensor
 
 
 def on_every_row(head: Callable[..., Tensor], valid: Tensor, *inputs: Tensor) -> Tensor:
-    """`head` of `inputs` [B, R, ...], as [B, R, ...]. A row that is not `valid` [B, R] may get anything."""
+    """Apply `head` to every RoI of `inputs` [B, R, ...], padding included, and return [B, R, ...].
+
+    The output is unspecified where `valid` [B, R] is False.
+    """
     found = head(*(rows.flatten(0, 1) for rows in inputs))
     return found.view(*valid.shape, *found.shape[1:])
 
 
 def on_valid_rows(head: Callable[..., Tensor], valid: Tensor, *inputs: Tensor) -> Tensor:
-    """The same with no work spent on padding. Its shapes depend on the data, which costs a CPU nothing."""
+    """Like `on_every_row`, but skip the padding. Shapes then depend on the data, which costs nothing on a CPU."""
     if valid.all():
         return on_every_row(head, valid, *inputs)
     needed = valid.flatten().clone()

@@ -1,7 +1,7 @@
 """Random samples of a fixed shape, drawn without a random generator.
 
-Every candidate gets a key that is a hash of its identity and its image's seed, and a sample is the top of those keys.
-A draw therefore does not depend on padding, on batch-mates, or on what was drawn before.
+Every candidate gets a key that is a hash of its id and its image's seed, and a sample is the candidates with the
+highest keys. A draw therefore does not depend on padding, on the other images in the batch, or on earlier draws.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ MULTIPLIERS = (0x45D9F3B, 0x2C1B3C6D)
 
 
 class Sample(NamedTuple):
-    """Each is [B, count]. Foreground comes first, then background, then the slots that could not be filled."""
+    """The sampled candidates. Each field is [B, count], with foreground first, then background, then padding."""
 
     indices: Tensor
     is_foreground: Tensor
@@ -27,8 +27,8 @@ def random_keys(ids: Tensor, seeds: Tensor) -> Tensor:
 
 
 def uniform(count: int, seeds: Tensor) -> Tensor:
-    """[B, count] numbers from 0 up to, but never reaching, 1."""
-    return (random_keys(torch.arange(count, device=seeds.device), seeds) >> 7) / (1 << 24)  # as many bits as float32
+    """Return uniform random numbers in [0, 1), of shape [B, count], that depend only on `seeds` [B]."""
+    return (random_keys(torch.arange(count, device=seeds.device), seeds) >> 7) / (1 << 24)  # float32 holds 24 bits
 
 
 def _mix(x: Tensor) -> Tensor:

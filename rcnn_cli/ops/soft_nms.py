@@ -12,7 +12,7 @@ from rcnn_cli.ops.boxes import iou, take
 def soft_nms(
     boxes: Tensor, scores: Tensor, count: int, options: SoftNmsConfig, threshold: float, floor: float = 1e-4
 ) -> tuple[Tensor, Tensor]:
-    """The first `count` picks from `boxes` [..., N, 4]: their indices and their lowered scores, both [..., count]."""
+    """Pick `count` of `boxes` [..., N, 4] by soft-NMS. Return their indices and decayed scores, both [..., count]."""
     picks, picked_scores = [], []
     for _ in range(count):
         score, pick = scores.max(-1, keepdim=True)
@@ -37,7 +37,10 @@ def _decay(overlap: Tensor, options: SoftNmsConfig, threshold: float) -> Tensor:
 def vote(
     kept: Tensor, kept_scores: Tensor, boxes: Tensor, scores: Tensor, options: BoxVoteConfig
 ) -> tuple[Tensor, Tensor]:
-    """Move each of `kept` [..., M, 4] to the score-weighted mean of the `boxes` [..., N, 4] near it, and score it."""
+    """Move each of `kept` [..., M, 4] to the score-weighted mean of the `boxes` [..., N, 4] that overlap it enough.
+
+    Return the moved boxes, and their new scores by `SCORING_METHOD`.
+    """
     overlap = iou(kept[..., None, :], boxes[..., None, :, :])  # [..., M, N]
     scores = scores[..., None, :]
     votes = ((overlap >= options.VOTE_TH) & (scores > 0)).float()

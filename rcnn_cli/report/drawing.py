@@ -24,13 +24,16 @@ _GAP = 6
 
 
 def class_colour(label: int) -> Colour:
-    """Steps of the golden ratio round the hues keep neighbours far apart."""
+    """Return a label's colour. Hues advance by the golden ratio, which keeps neighbouring labels far apart."""
     red, green, blue = colorsys.hsv_to_rgb((0.12 + label * 0.618034) % 1, 0.7, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
 class Drawing:
-    """A copy of an image, resized to lie between two lengths. Coordinates are those of its `frame`."""
+    """A copy of an image to draw on, resized so that its longer side is between `least` and `most` pixels.
+
+    Boxes are given in the coordinates of an image of size `frame`, which defaults to the size of `image`.
+    """
 
     def __init__(
         self, image: Image.Image, frame: Sequence[float] | None = None, least: int = 640, most: int = 1600
@@ -71,7 +74,7 @@ class Drawing:
 
 
 def legible(name: str, otherwise: str) -> str:
-    """`name` on one short line, if some font here has all its letters."""
+    """Return `name` shortened to one line, or `otherwise` if no installed font has all of its characters."""
     line = "".join(letter if letter.isprintable() else " " for letter in name)
     line = line if len(line) <= 40 else line[:37] + "..."
     return line if _font(line) else otherwise
@@ -98,7 +101,7 @@ def _font_with(letters: frozenset[str]) -> ImageFont.FreeTypeFont | None:
 
 
 def _font_files() -> Iterator[str]:
-    """The likeliest first. The system is searched only if none that matplotlib remembers will do."""
+    """Yield font files, the likeliest first. The system is searched only after matplotlib's cached list runs out."""
     from matplotlib import font_manager  # which knows the system's fonts, and brings one with Greek and Cyrillic
 
     upright = [
@@ -106,7 +109,7 @@ def _font_files() -> Iterator[str]:
     ]
     upright.sort(key=lambda font: (font.weight != 400, font.name != "DejaVu Sans", font.fname))
     yield from (font.fname for font in upright)
-    yield from sorted(_system_fonts())  # that list was made once and for all, so fonts may have come and gone since
+    yield from sorted(_system_fonts())  # matplotlib builds its list only once, so it may be out of date
 
 
 @cache
@@ -116,17 +119,17 @@ def _system_fonts() -> list[str]:
     return [file for file in font_manager.findSystemFonts() if "lastresort" not in file.lower()]
 
 
-def sheet(pictures: Sequence[Image.Image]) -> Image.Image:
-    """Side by side, in a grid that is about square."""
-    columns = math.ceil(math.sqrt(len(pictures)))
-    width, height = (max(picture.size[axis] for picture in pictures) + _GAP for axis in (0, 1))
-    page = Image.new("RGB", (columns * width + _GAP, math.ceil(len(pictures) / columns) * height + _GAP), _PAPER)
-    for place, picture in enumerate(pictures):
-        page.paste(picture, (place % columns * width + _GAP, place // columns * height + _GAP))
+def sheet(images: Sequence[Image.Image]) -> Image.Image:
+    """Lay `images` out in a grid that is about square."""
+    columns = math.ceil(math.sqrt(len(images)))
+    width, height = (max(image.size[axis] for image in images) + _GAP for axis in (0, 1))
+    page = Image.new("RGB", (columns * width + _GAP, math.ceil(len(images) / columns) * height + _GAP), _PAPER)
+    for place, image in enumerate(images):
+        page.paste(image, (place % columns * width + _GAP, place // columns * height + _GAP))
     return page
 
 
-def save_image(path: Path, picture: Image.Image) -> Path:
+def save_image(path: Path, image: Image.Image) -> Path:
     with atomic_write(path) as partial:
-        picture.save(partial, quality=88, compress_level=3)
+        image.save(partial, quality=88, compress_level=3)
     return path

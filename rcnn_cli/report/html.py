@@ -31,7 +31,10 @@ Record = dict[str, Any]
 
 
 def write_report(folder: Path, scores: Scores, log: Sequence[Record] = (), iterations: int = 0) -> None:
-    """The figures as JSON, and the page. A run gives its `log`, and the `iterations` that the scored weights had."""
+    """Write `metrics.json` and `report.html` into `folder`.
+
+    A training run also passes its `log`, and the number of `iterations` that the scored weights were trained for.
+    """
     write_json(folder / METRICS, scores.figures)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -79,7 +82,7 @@ def _training_charts(log: Sequence[Record]) -> list[svg_charts.Chart]:
 
 
 def _precision_curves(scores: Scores) -> list[Record]:
-    """Each class's precision at 101 levels of recall, at an IoU of 0.5 and of 0.75, as points in a square of 100."""
+    """Return each class's precision-recall curves at IoU 0.5 and 0.75, as 101 SVG points in a 100 x 100 square."""
     if scores.curves is None:
         return []
     curves = []
@@ -136,7 +139,7 @@ def _panels(scores: Scores, verdicts: Verdicts, image: int) -> Record:
                 "score": float(table.scores[row]) if isinstance(table, Results) else None,
                 "is_bad": bool(is_bad[row]),
             }
-            for row in sorted(rows, key=is_bad.__getitem__)  # mistakes end on top
+            for row in sorted(rows, key=is_bad.__getitem__)  # mistakes are drawn last, on top
         ]
 
     return {

@@ -1,4 +1,4 @@
-"""Line charts as coordinates for the report's SVG, where the browser sets the text, in any script."""
+"""Line charts as coordinates for the report's SVG. The browser renders the text, so any writing system works."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ class Chart(NamedTuple):
 
 
 def chart(title: str, series: dict[str, Points]) -> Chart:
-    """Both axes start at 0. A long series is averaged in runs, and an early spike is cut off at the top."""
+    """Lay out a line chart whose axes start at 0.
+
+    A long series is averaged over consecutive windows, and a spike, such as the first losses, is clipped at the top.
+    """
     smooth = {name: (_averaged(x), _averaged(y)) for name, (x, y) in series.items() if len(x)}
     x_ticks = _ticks(max((max(x) for x, _ in series.values() if len(x)), default=1))
     y_ticks = _ticks(max((float(np.quantile(y, 0.97 if len(y) > 40 else 1)) for _, y in smooth.values()), default=1))

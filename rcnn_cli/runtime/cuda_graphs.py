@@ -1,8 +1,8 @@
-"""Replaying a function of a batch as one CUDA graph, which spares the host a launch for each of its kernels.
+"""Replaying a function of a batch as one CUDA graph, which saves the host from launching each of its kernels.
 
-A graph keeps the memory that its kernels work in. Graphs run one at a time, so all those of a card share one pool:
-every shape's, training's and evaluation's, and their first, eager runs too. Together they then need little more memory
-than the largest step does.
+A graph holds on to the memory that its kernels use. Graphs run one at a time, so all those on a GPU share one memory
+pool: across input shapes, across training and evaluation, and with their eager warm-up runs. Together they then need
+little more memory than the largest step does.
 """
 
 import gc
@@ -37,11 +37,11 @@ class _Captured(NamedTuple, Generic[T]):
 
 
 class Graphs(Generic[T]):
-    """Calls and captures `function` the first time that it sees a set of shapes, and replays it from then on.
+    """Runs `function` eagerly and captures it the first time it sees a set of shapes, and replays it from then on.
 
-    That first call does whatever cannot be captured, such as compiling. Capturing runs no kernel, so a function that
-    adds to a gradient adds once for each call. The function must not keep a tensor that it makes, since other graphs
-    will write over it. Callers must take turns, which `Runtime.active` sees to.
+    The eager run does whatever cannot be captured, such as compiling. Capturing runs no kernel, so a function that
+    accumulates gradients does so once per call. The function must not keep a tensor that it creates, since other graphs
+    will overwrite it. Calls must not overlap, which `Runtime.active` ensures.
     """
 
     def __init__(
@@ -84,7 +84,10 @@ class Graphs(Generic[T]):
             self.captured[shapes] = _Captured(graph, inputs, outputs)
 
     def _place_for(self, index: int, tensor: Tensor) -> Tensor:
-        """Graphs run one at a time, so their inputs can share memory."""
+        """Return a static buffer shaped like `tensor`, for input `index`.
+
+        Graphs run one at a time, so they share these.
+        """
         key = index, tensor.dtype
         if key not in self.storage or len(self.storage[key]) < tensor.numel():
             self.storage[key] = tensor.new_zeros(tensor.numel())
@@ -92,20 +95,20 @@ class Graphs(Generic[T]):
 
 
 def _copies(outputs: T) -> T:
-    """Outside the pool, where the next graph cannot write over them."""
+    """Clone `outputs` to memory outside the pool, where the next graph cannot overwrite them."""
     return map_tensors(Tensor.clone, outputs)
 
 
 class _Pool:
-    """The memory that a card's graphs work in, and the stream that they are captured on."""
+    """The memory pool that all graphs on one GPU share, and the stream that they are captured on."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # PyTorch hands out the same few streams of each priority in turn. Other code hardly ever asks for this one.
+        # PyTorch reuses a few streams for each priority. Other code rarely asks for this priority, so sharing is rare.
         self.stream = torch.cuda.Stream(device, priority=-2)
         self.users: weakref.WeakSet[Graphs[Any]] = weakref.WeakSet()
         self.handle = torch.cuda.graph_pool_handle()
-        self.keeper: torch.cuda.CUDAGraph | None = None  # PyTorch retires a pool that has no graph
+        self.keeper: torch.cuda.CUDAGraph | None = None  # a dummy graph: PyTorch frees a pool that has none
         self.most_pixels = 0
 
     def clear(self) -> None:
@@ -118,23 +121,26 @@ class _Pool:
 
     @contextmanager
     def in_order(self) -> Iterator[None]:
-        """Each thread may have a stream of its own. This keeps their uses of the pool from overlapping on the card."""
-        callers = torch.cuda.current_stream(self.device)
-        callers.wait_stream(self.stream)
+        """Order the caller's stream with the pool's, so that threads on different streams never use it at once."""
+        caller_stream = torch.cuda.current_stream(self.device)
+        caller_stream.wait_stream(self.stream)
         try:
             yield
         finally:
-            self.stream.wait_stream(callers)
+            self.stream.wait_stream(caller_stream)
 
     def run(self, function: Callable[[Batch], T], batch: Batch) -> T:
-        """Eagerly, but in the pool's memory and on its stream, for which libraries then set themselves up."""
-        # Small tensors fit into the blocks that large ones have left, but not the reverse. So the largest go first.
+        """Run `function` eagerly, but in the pool's memory and on its stream.
+
+        Libraries then initialise themselves for that stream before the capture.
+        """
+        # Small tensors can reuse the blocks of large ones, but not the reverse, so a larger batch starts a new pool.
         if batch.pixels.numel() > self.most_pixels > 0:
             self.clear()
         self.most_pixels = max(self.most_pixels, batch.pixels.numel())
         self.keeper = self.keeper or self._capture_nothing()
-        callers = torch.cuda.current_stream(self.device)
-        self.stream.wait_stream(callers)
+        caller_stream = torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(caller_stream)
         with torch.cuda.stream(self.stream):
             # This is `torch.cuda.use_mem_pool`, for a pool that is known only by its handle.
             torch._C._cuda_beginAllocateCurrentStreamToPool(self.device.index, self.handle)
@@ -143,10 +149,10 @@ class _Pool:
             finally:
                 torch._C._cuda_endAllocateToPool(self.device.index, self.handle)
                 torch._C._cuda_releasePool(self.device.index, self.handle)
-                callers.wait_stream(self.stream)
+                caller_stream.wait_stream(self.stream)
 
     def capture(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
-        """If it fails, the current stream, the allocator and the random generator are left as they were."""
+        """Capture `work` as a graph. On failure, the stream, the allocator and the RNG are left as they were."""
         graph = torch.cuda.CUDAGraph()
         with _no_collection(), torch.cuda.stream(self.stream):
             # By default, another thread's use of the GPU would break the capture.
@@ -160,7 +166,7 @@ class _Pool:
         return graph, result
 
     def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
-        """When CUDA rejects a capture, PyTorch skips the rest of its tidying up."""
+        """Clean up after a failed capture. When CUDA rejects one, PyTorch skips the rest of its own clean-up."""
         if torch.cuda.is_current_stream_capturing():
             with suppress(RuntimeError):
                 graph.capture_end()
@@ -168,7 +174,7 @@ class _Pool:
             torch._C._cuda_endAllocateToPool(self.device.index, self.handle)
             torch._C._cuda_releasePool(self.device.index, self.handle)
         self.handle = torch.cuda.graph_pool_handle()
-        self._capture_nothing()  # the generator refuses to draw until a capture has ended well
+        self._capture_nothing()  # the CUDA RNG cannot be used again until a capture has succeeded
 
     def _capture_nothing(self) -> torch.cuda.CUDAGraph:
         return self.capture(lambda: torch.zeros(1, device=self.device))[0]  # PyTorch warns of a graph with no kernel
@@ -178,13 +184,13 @@ _POOLS: weakref.WeakValueDictionary[torch.device, _Pool] = weakref.WeakValueDict
 
 
 def release_memory(device: torch.device) -> None:
-    """Give back what the card's graphs hold, which nothing else can use."""
+    """Free the memory held by the graphs on `device`, which nothing else can use while they exist."""
     if pool := _POOLS.get(device):
         pool.clear()
 
 
 def retry_after_release(work: Callable[[], T], device: torch.device) -> T:
-    """Do `work`. If memory runs out, the card's graphs give theirs back, and it is tried once more."""
+    """Run `work`. If it runs out of memory, free the memory of the graphs on `device`, and try once more."""
     if device in _POOLS:
         try:
             return work()
@@ -196,7 +202,7 @@ def retry_after_release(work: Callable[[], T], device: torch.device) -> T:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Destroying a dead graph is not allowed during a capture, and the garbage collector might."""
+    """Pause the garbage collector, which might destroy an unused graph. That is not allowed during a capture."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -1,6 +1,6 @@
-"""The faster paths: which of them a device may have, and the kernels that each one swaps in.
+"""The fast paths: which of them a device may support, and the kernels that each one swaps in.
 
-`graphs` swaps none: see cuda_graphs.py.
+The `graphs` fast path swaps no kernel: see cuda_graphs.py.
 """
 
 import importlib.util
@@ -14,7 +14,8 @@ from rcnn_cli.ops import rows
 from rcnn_cli.ops.fast import conv_cudnn, conv_winograd, linear_onednn, stage_fused
 from rcnn_cli.ops.kernels import Kernels
 
-NEEDS = {"products": ("cudnn", "triton"), "graphs": ("triton",)}  # plain NMS waits for the host, which no graph can
+# The fast paths that each one depends on. The reference NMS synchronises with the host, which a CUDA graph cannot do.
+NEEDS = {"products": ("cudnn", "triton"), "graphs": ("triton",)}
 
 
 def cpu_fast_paths(dtype: torch.dtype) -> tuple[str, ...]:
@@ -23,7 +24,7 @@ def cpu_fast_paths(dtype: torch.dtype) -> tuple[str, ...]:
 
 
 def gpu_fast_paths(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
-    """Those that are worth a self-test."""
+    """Return the fast paths that this GPU may support. Each must still pass its self-test."""
     capability = torch.cuda.get_device_capability(device)
     if capability < (7, 5) or not importlib.util.find_spec("triton"):
         return ("cudnn",)

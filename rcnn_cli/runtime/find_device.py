@@ -12,8 +12,8 @@ from rcnn_cli.messages import InputError, first_line, log
 from rcnn_cli.runtime.self_test import wrong_step
 
 _INSTALL = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/"
-_OLDEST_CARD, _OLDEST_DRIVER = 7.5, 580  # that CUDA 13 works with
-_NEWEST_CARD = 9.0  # that CUDA 12.6 does
+_OLDEST_CARD, _OLDEST_DRIVER = 7.5, 580  # the lowest compute capability and driver version for CUDA 13
+_NEWEST_CARD = 9.0  # the highest compute capability for CUDA 12.6
 
 
 def choose_device(name: str) -> torch.device:
@@ -29,7 +29,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def _best_device() -> str:
-    """A card that PyTorch cannot see counts too, so that the user hears of it."""
+    """Return the device for `auto`. A GPU that PyTorch cannot see is chosen too, so the user is told why it fails."""
     if _gpu_count() or nvidia_card():
         return "cuda:0"
     return "mps" if torch.backends.mps.is_available() else "cpu"
@@ -41,7 +41,10 @@ def _gpu_count() -> int:
 
 
 def _fault(device: torch.device) -> str | None:
-    """A card can be visible and yet too old for this build's kernels, or run them and get other numbers."""
+    """Return why `device` cannot be used, or None if it works.
+
+    A GPU can be visible and yet too old for this build's kernels, or run them and compute wrong results.
+    """
     if device.type == "cpu":
         return None
     try:
@@ -55,7 +58,7 @@ def _fault(device: torch.device) -> str | None:
 
 
 def nvidia_card() -> tuple[str, float, int] | None:
-    """The first card's name, its capability and its driver's version, from the driver's own tool."""
+    """Return the first GPU's name, compute capability and driver version from `nvidia-smi`, or None."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # the user has hidden them
         return None
     command = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]

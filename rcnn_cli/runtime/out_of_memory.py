@@ -1,4 +1,4 @@
-"""Telling that memory has run out from other errors."""
+"""Recognising out-of-memory errors."""
 
 import re
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ _NO_ENGINE = "unable to find an engine"  # cuDNN says this both when it has no r
 
 
 class OutOfMemory(RunError):
-    """The work cannot be cut any smaller."""
+    """Memory ran out, and the work cannot be split into smaller pieces."""
 
 
 def out_of_memory_or_raise(error: RuntimeError | MemoryError) -> str:
-    """What to pass on of an `error` that says memory ran out. Any other is raised again."""
+    """Return a line to show the user if `error` means that memory ran out. Otherwise raise `error` again."""
     said = first_line(error)
     if _NO_ENGINE in said:
         return f"cuDNN said: {said}. If memory is not short, try --plain."

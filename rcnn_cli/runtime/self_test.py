@@ -1,6 +1,6 @@
-"""Finding out whether a GPU computes what the CPU does, and which fast paths work on it. Each verdict is remembered.
+"""Checking that a GPU computes what the CPU does, and which fast paths work on it. Each result is cached on disk.
 
-The trials run in a child process, because a bad kernel can leave the CUDA context unusable, or crash outright.
+The checks run in a child process, because a bad kernel can leave the CUDA context unusable, or crash outright.
 """
 
 import hashlib
@@ -29,9 +29,9 @@ _SECONDS = 300
 _CHILD = (sys.executable, "-P", "-m", "rcnn_cli.runtime.self_test_child")
 _ERROR = re.compile(r"^[\w.]*(?:Error|Exception|OutOfResources|TooSlow)\b.*", re.MULTILINE)
 _HOUR = 3600
-# For how many seconds a fault stands, by what it says: those that another program on the card can cause do not last.
+# Seconds for which a failure is cached, by its message. Those that another program on the GPU can cause expire early.
 _LIFETIMES = {"out of memory|ALLOC_FAILED|busy": 0, "TooSlow|no answer|ended with status": _HOUR}
-_USUAL_LIFETIME = 30 * 24 * _HOUR  # of a pass too, as a busy card can also hide that a fast path is slow
+_USUAL_LIFETIME = 30 * 24 * _HOUR  # passes expire too, since a busy GPU can hide that a fast path is slow
 
 
 class Verdict(msgspec.Struct):
@@ -40,7 +40,7 @@ class Verdict(msgspec.Struct):
 
 
 def wrong_step(device: torch.device) -> str | None:
-    """How a plain training step on `device` differs from the CPU's, if it does."""
+    """Return a message if a training step without fast paths differs between `device` and the CPU, else None."""
     fault = _faults(device, torch.float32, ("step",))["step"]
     if fault.startswith(("ArithmeticError", "NotImplementedError")):
         return fault.partition(": ")[2]
@@ -63,7 +63,10 @@ def passed_fast_paths(device: torch.device, dtype: torch.dtype, fast_paths: tupl
 
 
 def _faults(device: torch.device, dtype: torch.dtype, checks: tuple[str, ...]) -> dict[str, str]:
-    """Each trial's fault, or empty text. One that needs another which failed is left out."""
+    """Return each check's error message, or "" for a pass, running those that are not cached.
+
+    A check that depends on one that failed is left out.
+    """
     path, now = _verdicts_file(device, dtype), time.time()
     verdicts: dict[str, Verdict] = {}
     with suppress(OSError, msgspec.DecodeError):
@@ -95,7 +98,10 @@ def _waiting(checks: tuple[str, ...], faults: dict[str, str]) -> list[str]:
 def run_checks(
     device: torch.device, dtype: torch.dtype, checks: tuple[str, ...], known: dict[str, str]
 ) -> dict[str, str]:
-    """The faults of those that are not `known`. The child ends at the first failure, and another takes the rest."""
+    """Run the `checks` that are not in `known`, and return each one's error message, or "" for a pass.
+
+    The child process exits at its first failure, so a new one is started for the remaining checks.
+    """
     found: dict[str, str] = {}
     while waiting := _waiting(checks, known | found):
         passed = [check for check, fault in (known | found).items() if not fault]
@@ -115,12 +121,12 @@ def run_checks(
 
 
 def _verdicts_file(device: torch.device, dtype: torch.dtype) -> Path:
-    """Named by a digest of everything that a verdict depends on, this package's kernels included."""
+    """Return the cache file, named by a hash of all that the results depend on, including this package's kernels."""
     is_cuda = device.type == "cuda"
     card = (torch.cuda.get_device_name(device), torch.backends.cudnn.version()) if is_cuda else platform.platform()
     libraries = ("torch", "torchvision", "triton")
     versions = [found.version for name in libraries for found in importlib.metadata.distributions(name=name)]
-    # Triton builds its launcher with these, so a verdict must not outlive their absence.
+    # Triton needs a C compiler and Python's headers, so installing or removing them must invalidate the cache.
     has_compilers = [bool(shutil.which(name)) for name in (os.environ.get("CC", "cc"), "gcc", "clang")]
     has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     facts = (card, dtype, torch.__version__, versions, has_compilers, has_headers)

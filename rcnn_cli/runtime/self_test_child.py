@@ -1,4 +1,4 @@
-"""The self-test's child process. It checks a device against the CPU, and each fast path against the plain one."""
+"""The self-test's child process. It checks a device against the CPU, and each fast path against its reference."""
 
 import sys
 import time
@@ -29,7 +29,7 @@ from rcnn_cli.runtime.fast_paths import kernels_with
 from rcnn_cli.runtime.process_state import on_gpu
 from rcnn_cli.structures import Batch
 
-Make = Callable[..., Tensor]  # random tensors of the type under test
+Make = Callable[..., Tensor]  # makes a random tensor of a given shape, with the device and dtype under test
 Work = Callable[[Kernels], Sequence[Tensor]]
 
 
@@ -38,7 +38,10 @@ class TooSlow(Exception):
 
 
 def agree(what: str, both: Iterable[Sequence[Tensor]], tolerance: float, reference: str = "the plain path") -> None:
-    """`both` is the outputs under test, then the reference's."""
+    """Raise `ArithmeticError` if outputs differ by more than the relative error `tolerance`.
+
+    `both` yields two sequences: the outputs under test, then those of the reference.
+    """
     for ours, theirs in zip(*both, strict=True):
         theirs = theirs.to(ours.device).float()
         error = ((ours.float() - theirs).norm() / theirs.norm().clamp(min=1e-12)).item()
@@ -73,9 +76,9 @@ def _host_batch(seed: int) -> HostBatch:
         pixels, corners = rng.integers(256, size=(64, 80, 3), dtype=np.uint8), rng.uniform(0, 30, (3, 2))
         boxes = np.hstack([corners, corners + rng.uniform(8, 30, (3, 2))]).astype(np.float32)
         masks = np.tri(MASK_SIDE, dtype=np.uint8)[None].repeat(3, 0) * np.uint8(255)
-        to = resize_transform(np.array([80, 64]), 128, 160, "eight_bit")
+        transform = resize_transform(np.array([80, 64]), 128, 160, "eight_bit")
         return Example(
-            pixels, False, to, seed, gt_boxes=boxes, gt_labels=np.arange(1, 4), gt_masks=masks, gt_extents=boxes
+            pixels, False, transform, seed, gt_boxes=boxes, gt_labels=np.arange(1, 4), gt_masks=masks, gt_extents=boxes
         )
 
     return collate([example(), example()], (160, 128))
@@ -92,7 +95,10 @@ def _step(model: Detector, batch: Batch) -> tuple[Tensor, ...]:
 
 
 def check_step(_: Kernels, make: Make) -> None:
-    """Mask R-CNN, with both kinds of RoIAlign. It has few proposals, so that rounding is unlikely to reorder them."""
+    """Compare a Mask R-CNN training step on the device with the CPU's, using both fixed and adaptive RoIAlign.
+
+    It keeps few proposals, so that rounding is unlikely to reorder them.
+    """
     settings = {"MODEL.MASK_ON": True, "MRCNN.ROI_XFORM_SAMPLING_RATIO": 0, "TEST.SCORE_THRESH": 0.0}
     config = _config("demo", settings | {"TRAIN.RPN_POST_NMS_TOP_N": 8, "TRAIN.JITTERED_BOXES": 32})
     both = [
@@ -103,21 +109,25 @@ def check_step(_: Kernels, make: Make) -> None:
 
 
 def _compare(what: str, work: Work, fast: Kernels, others: Kernels, most_slowdown: float) -> None:
-    """Fused calls do not heed `cudnn.deterministic`, and on some cards they have only slow algorithms."""
+    """Check that `fast` agrees with the reference, is deterministic, and is not too slow compared with `others`.
+
+    cuDNN's fused calls ignore `cudnn.deterministic`, and on some GPUs they have only slow algorithms.
+    """
     outputs = work(fast)
-    agree(what, (outputs, work(Kernels())), 0.1)  # a ReLU that rounding flips is a whole wrong term of the gradient
+    agree(what, (outputs, work(Kernels())), 0.1)  # loose, as rounding can flip a ReLU and so a whole gradient term
     if not all(map(torch.equal, outputs, work(fast))):
         raise ArithmeticError(f"{what} does not repeat exactly")
     if outputs[0].is_cuda:
-        # In turns, and the best of each, so that another program on the card upsets the ratio as little as it can.
+        # Alternate the two and take each one's best time, so that other programs on the GPU affect the ratio little.
         times = np.min([[_seconds(work, kernels) for kernels in (fast, others)] for _ in range(8)], 0)
         (queued, ours), (_, theirs) = times
-        if ours > most_slowdown * theirs and ours > 1.5 * queued:  # or the host was slow, which a graph spares
+        # Time that goes mostly on launching kernels is excused, since a CUDA graph removes it.
+        if ours > most_slowdown * theirs and ours > 1.5 * queued:
             raise TooSlow(f"{what} takes {ours / theirs:.1f} times as long")
 
 
 def _seconds(work: Work, kernels: Kernels) -> tuple[float, float]:
-    """Until the work is queued, and until it is done."""
+    """Return the seconds until `work` is queued on the GPU, and until it has finished."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     work(kernels)
@@ -127,7 +137,10 @@ def _seconds(work: Work, kernels: Kernels) -> tuple[float, float]:
 
 
 def _sizes(make: Make) -> list[tuple[int, int, int]]:
-    """Images, height and width at stride 8. cuDNN picks its engine by the size, so a GPU also gets a real batch's."""
+    """Return the (batch size, height, width) of the stride-8 feature maps to test.
+
+    cuDNN picks its engine by size, so a GPU is also tested at the size of a real batch.
+    """
     if not make(1).is_cuda:
         return [(2, 6, 10)]
     is_small = torch.cuda.get_device_properties(make(1).device).total_memory < 7e9
@@ -135,7 +148,7 @@ def _sizes(make: Make) -> list[tuple[int, int, int]]:
 
 
 def _check_stage(fast: Kernels, others: Kernels, make: Make) -> None:
-    """ResNet-50's res3, forward and backward."""
+    """Check the first two blocks of ResNet-50's res3, forward and backward."""
     blocks = resnet_design(_config("e2e_faster_rcnn_R-50-FPN_1x", {})).stage(3, stride=2)[:2].to(make(1).device)
     for bias in (buffer for name, buffer in blocks.named_buffers() if name.endswith("bias")):
         bias.normal_(std=0.3)
@@ -153,7 +166,8 @@ def _check_stage(fast: Kernels, others: Kernels, make: Make) -> None:
 def check_convolutions(fast: Kernels, make: Make) -> None:
     def work(inputs: Sequence[Tensor], stride: int, kernels: Kernels) -> list[Tensor]:
         x, weight, _ = inputs
-        # With no skip connection, cuDNN adds 0 times whatever its output's memory held, so leave NaN lying about.
+        # With no skip connection, cuDNN adds 0 times the output buffer's old contents. To expose that, fill the
+        # memory that the allocator will reuse with NaN.
         litter = [
             x.new_full((len(x), len(weight), x.shape[2] // stride, x.shape[3] // stride), torch.nan) for _ in "12"
         ]
@@ -165,7 +179,7 @@ def check_convolutions(fast: Kernels, make: Make) -> None:
         for channels, outputs, size, stride, zoom in ((3, 64, 7, 2, 4), (256, 256, 3, 1, 1)):  # the stem, and a head
             weight = _maps(make, outputs, channels, size, size) / size / channels**0.5
             inputs = _maps(make, images, channels, zoom * height, zoom * width), weight, make(outputs)
-            limit = 1.5 * stride if images > 2 else torch.inf  # the stem is one layer among dozens that gain
+            limit = 1.5 * stride if images > 2 else torch.inf  # a slower stem is fine if other layers gain
             _compare("a convolution", partial(work, inputs, stride), fast, Kernels(), limit)
     _check_stage(fast, Kernels(), make)
 
@@ -192,7 +206,7 @@ def check_triton(fast: Kernels, make: Make) -> None:
     windows = boxes[:, :12] / (4 << levels)[..., None]
 
     def pool(kernels: Kernels, *maps: Tensor) -> Tensor:
-        """As the RPN, a box head and an adaptive mask head do. Each reader adds to the gradient of the one before."""
+        """Pool as the RPN, a box head and an adaptive mask head do. Their gradients accumulate in one buffer."""
         pyramid, readers = Pyramid(maps), ((3, 1), (7, 2), (14, 0))
         return torch.cat([kernels.roi_align(pyramid, windows, levels, *reader).flatten() for reader in readers])
 

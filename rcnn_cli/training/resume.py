@@ -1,4 +1,4 @@
-"""Whether a command is the one that started a folder's run, and where that run goes on from."""
+"""Resuming a run: checking that a command matches the one that started it, and finding the state to continue from."""
 
 import hashlib
 import json
@@ -31,13 +31,13 @@ _FREE_WITH_LENGTH = ("SOLVER.STEPS", "SOLVER.WARM_UP_ITERS")
 
 
 def identity(asked: Config, data: Data, weights: Weights | None, own_code: dict[str, str]) -> Record:
-    """What a new run stores, for later commands to be held against."""
+    """Return the record of a new run's settings, data and weights, which a resuming command is compared with."""
     about: Record = {"asked": flatten(asked), "split": SPLIT} | ({"weights": _checksum(weights)} if weights else {})
     return about | {"data": fingerprints(data, about)} | ({"own_code": own_code} if own_code else {})
 
 
 def require_same_code(about: Record, own_code: dict[str, str], folder: RunFolder) -> None:
-    """Only the names of what was passed from Python can be compared, and not what it does."""
+    """Raise `InputError` if the objects passed in from Python differ from the run's. Only their names are compared."""
     before = about.get("own_code", {})
     if changed := [role for role in before | own_code if before.get(role) != own_code.get(role)]:
         listed = first_few([f"{role} was {before.get(role)} and is {own_code.get(role)}" for role in changed])
@@ -48,7 +48,10 @@ def require_same_code(about: Record, own_code: dict[str, str], folder: RunFolder
 
 
 def mention_unfinished(asked: Config, folder: RunFolder) -> None:
-    """Detectron resumes in the same `OUTPUT_DIR`. Here that holds a new folder for each command that has no `-o`."""
+    """Warn if a sibling folder holds an unfinished run of the same config, and say how to resume it.
+
+    Detectron resumes from `OUTPUT_DIR` by itself. Here each command without `-o` gets a new folder in it.
+    """
     settings = json.loads(json.dumps(flatten(asked)))
     for earlier in sorted(folder.path.parent.glob(f"train-*/{RUN}"), reverse=True):
         with suppress(InputError):
@@ -67,7 +70,10 @@ def _checksum(weights: Weights) -> str:
 
 
 def _changed_weights(config: Config, about: Record) -> list[str]:
-    """Starting weights that are gone, or would have to be downloaded, are no obstacle: the snapshot has the state."""
+    """Return a list with one message if the starting weights have changed, and an empty list otherwise.
+
+    Weights that are gone, or would have to be downloaded, are not checked, since the snapshot has all the state.
+    """
     source = config.TRAIN.WEIGHTS
     if "weights" not in about or not expand_home(source).exists():
         return []
@@ -77,7 +83,10 @@ def _changed_weights(config: Config, about: Record) -> list[str]:
 
 
 def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config, Data]:
-    """The run's own config, with the changes that are allowed. Any other is refused, as early as it can be known."""
+    """Return the run's stored config with the allowed changes applied, and its data.
+
+    Any other change raises `InputError`, as early as it can be detected.
+    """
     stored, asked = build(about["config"]), request.build()
     changes = _changes(request, stored, about, folder)
     _refuse([change for name, change in changes.items() if name not in _FREE_WITH_LENGTH], folder)
@@ -85,7 +94,7 @@ def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config,
 
     moved = updated(stored, {name: value for name, value in flatten(asked).items() if name in PLACES})
     findings = Findings()
-    if has_split(about):  # if the file is lost, the choice is made again, and the checksums prove it
+    if has_split(about):  # if split.json is lost, the split is recomputed, and the checksums verify it
         data = read_data(moved, findings, read_split(folder.path) if (folder.path / SPLIT).exists() else None)
     else:
         data = read_unsplit_run(moved, findings)
@@ -102,11 +111,11 @@ def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config,
 
 
 def _changes(request: Request, stored: Config, about: Record, folder: RunFolder) -> dict[str, str]:
-    """Each key that is neither as it was first asked for nor as the data and the weights then made it, in words."""
+    """Describe each key whose value is neither the one first requested nor the one that the data and weights set."""
     first = {name: checked(name, value, str(folder.path)) for name, value in about["asked"].items()}
     made = flatten(stored)
     unread = () if stored.MODEL.MASK_ON else ("MRCNN.",)  # a head that is not built can change nothing
-    # A run from before limits were fitted, and caps grew with their scales, goes on with those that it had.
+    # A run from before `FIT_LIMITS`, when `MAX_SIZE` did not yet grow with the scale, keeps its stored values.
     free = {*_FREE} if "FIT_LIMITS" in first else {*_FREE, "FIT_LIMITS", *request.implied()}
     return {
         name: f"{name} was {first.get(name, made[name])!r} and is {value!r}"
@@ -137,7 +146,10 @@ def is_finished(config: Config, about: Record, folder: RunFolder) -> bool:
 
 
 def last_state(folder: RunFolder, config: Config, result: Record | None) -> Snapshot | None:
-    """None for a run that never saved. One with a `result` had finished, and is being made longer."""
+    """Return the snapshot to resume from, or None if the run never saved one.
+
+    A run with a `result` had finished and is being extended, so its final files are copied first.
+    """
     start = folder.latest_snapshot()
     if start and start.done > config.SOLVER.MAX_ITER:
         raise InputError(

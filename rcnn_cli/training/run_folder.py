@@ -35,7 +35,7 @@ def iterations_done(last_line: Record) -> int:
 
 class Snapshot(NamedTuple):
     tensors: Tensors
-    line: Record  # of the log, for the last iteration that it holds; empty before the first
+    line: Record  # the log line of the last iteration done; empty before the first iteration
     groups_per_microbatch: dict[str, int]  # by kind of device
 
     @property
@@ -65,7 +65,7 @@ class RunFolder:
             lock.release()
 
     def about(self) -> Record | None:
-        """What the run was started with and, once finished, its result. None if there is no run here."""
+        """Read run.json: what the run was started with and, once finished, its result. None if there is no run here."""
         if not (self.path / RUN).exists():
             if taken := [path.relative_to(self.path) for pattern in _WRITTEN for path in self.path.glob(pattern)]:
                 raise InputError(
@@ -85,19 +85,22 @@ class RunFolder:
         write_json(self.path / RUN, {"format_version": FORMAT_VERSION} | about)
 
     def keep_final(self, done: int) -> None:
-        """Before a finished run is made longer."""
+        """Copy a finished run's weights and reports to names that include `done`, before the run is extended."""
         self._keep(FINAL, f"model_iter{done}.safetensors")
         for name in (BEST, METRICS, REPORT):
             self._keep(name, name.replace(".", f"_of_{done}."))
 
     def keep_config_unless(self, written: str) -> None:
-        """Before a resumed run writes its config again. A file that is not as it was `written` has been edited."""
+        """Back up config.yaml if it differs from `written`, as it does once the user has edited it.
+
+        A resumed run calls this before it writes the file again.
+        """
         with suppress(FileNotFoundError):
             if (self.path / RUN_CONFIG).read_bytes() != written.encode():
                 self._keep(RUN_CONFIG, "config_edited.yaml")
 
     def _keep(self, name: str, copy: str) -> None:
-        """Copy a file. If another has the name `copy`, a checksum is added to it."""
+        """Copy the file `name` to `copy`. If a different file already has that name, add a checksum to the name."""
         with suppress(FileNotFoundError):
             content, path = (self.path / name).read_bytes(), self.path / copy
             if path.exists() and path.read_bytes() != content:
@@ -105,7 +108,7 @@ class RunFolder:
             write_bytes(path, content)
 
     def lines(self) -> list[Record]:
-        """The log, less a last line that was cut short."""
+        """Return the log's records, without a last line that was only partly written."""
         lines = []
         with suppress(FileNotFoundError, ValueError), (self.path / LOG).open("rb") as file:
             for line in file:
@@ -116,7 +119,7 @@ class RunFolder:
         write_bytes(self.path / LOG, "".join(json.dumps(line) + "\n" for line in lines).encode())
 
     def replace_last_line(self, line: Record) -> None:
-        """If this is cut short, the snapshot that was saved just before has the line."""
+        """Replace the log's last line. If this is interrupted, the snapshot saved just before still has the line."""
         self.finish_writing()
         with (self.path / LOG).open("rb+") as file:
             start = file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_LINE))
@@ -149,7 +152,10 @@ class RunFolder:
         return None
 
     def save_snapshot(self, snapshot: Snapshot, model: Record) -> None:
-        """With the `model` described, it serves as weights too. Another thread writes the file."""
+        """Copy `snapshot` to the CPU, and write it in a background thread.
+
+        `model` is the metadata that describes the model, which lets the file be loaded as weights too.
+        """
         self.finish_writing()
         writer = ThreadPoolExecutor(1)
         copy = snapshot._replace(tensors=on_host(snapshot.tensors), line=dict(snapshot.line))
@@ -157,7 +163,10 @@ class RunFolder:
         writer.shutdown(wait=False)
 
     def finish_writing(self, wait: bool = True) -> None:
-        """Raises what the writer did."""
+        """Wait for the background write, and raise its error if it failed.
+
+        Without `wait`, only check a finished one.
+        """
         if self.writing is not None and (wait or self.writing.done()):
             writing = self.writing
             self.writing = None
@@ -170,14 +179,14 @@ class RunFolder:
         write_tensors(
             path, snapshot.tensors, model | {"line": snapshot.line, "groups_at_once": snapshot.groups_per_microbatch}
         )
-        # Any with a higher number is one that was found damaged.
+        # A snapshot with a higher number was found damaged when the run resumed, so it is deleted too.
         kept = [earlier for earlier in self.snapshots() if earlier <= path][-_SNAPSHOTS_KEPT:]
         for other in self.snapshots():
             if other not in kept:
                 other.unlink()
 
     def best_record(self) -> Record:
-        """What the best weights say of themselves; nothing if there are none."""
+        """Return the metadata of the best weights, or an empty record if they are missing or damaged."""
         with suppress(DamagedFile):
             return read_tensors(self.path / BEST)[1]
         return {}

@@ -1,4 +1,4 @@
-"""How much of its own architecture a whole detector brings to a config that starts from it."""
+"""The architecture settings that a training config inherits when its starting weights are a whole detector."""
 
 from rcnn_cli.config.architectures import has_box_head
 from rcnn_cli.config.keys import Settings, flatten
@@ -7,7 +7,7 @@ from rcnn_cli.config.parse import read_layers
 from rcnn_cli.config.schema import Config
 from rcnn_cli.weights.types import NETWORK_SECTIONS, OUTPUT_KEYS, PREPROCESSING_KEYS, Weights
 
-# Keys of the network's sections that only say how it is tested.
+# Keys in the network's sections that only affect inference.
 OF_TESTING = ("RETINANET.INFERENCE_TH", "RETINANET.PRE_NMS_TOP_N", "MRCNN.THRESH_BINARIZE")
 # Keys that say which kind of detector it is.
 KIND = ("MODEL.CONV_BODY", "MODEL.FASTER_RCNN", "MODEL.RPN_ONLY", "RETINANET.RETINANET_ON")
@@ -20,7 +20,10 @@ def is_of_network(name: str) -> bool:
 
 
 def brought_by(weights: Weights, request: Request) -> Settings:
-    """All of it, unless the user has chosen a network. Then only its widths, since no others would fit its tensors."""
+    """Return the architecture settings that `weights` contribute: all of them, unless the user has chosen a network.
+
+    In that case only the layer widths are inherited, since no other widths would fit the tensors.
+    """
     if not weights.is_detector:
         return {}
     own = build(*weights.config)
@@ -39,13 +42,16 @@ def _architecture(config: Config) -> Settings:
 
 
 def _lacking(config: Config) -> tuple[str, ...]:
-    """The sections of the parts that a model does not have. Its values for those mean nothing."""
+    """Return the key prefixes of the heads that the model does not have. Its values for those keys mean nothing."""
     has = {"FAST_RCNN.": has_box_head(config), "MRCNN.": config.MODEL.MASK_ON}
     return tuple(section for section, is_there in has.items() if not is_there)
 
 
 def _chooses_network(request: Request) -> bool:
-    """Whether the config describes another network than the default, masks aside, or the command line does."""
+    """Return True if the config files describe another network than the default, or the command line picks one.
+
+    `MODEL.MASK_ON` alone does not count.
+    """
     given, default = (
         _architecture(build(*layers, {"MODEL.MASK_ON": False})) for layers in (request.files, read_layers("finetune"))
     )

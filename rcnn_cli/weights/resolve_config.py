@@ -16,13 +16,16 @@ _NOT_OF_SCORES = (*PLACES, "TEST.EVAL_PERIOD", "TEST.EVAL_COUNT")
 
 
 def with_weights(request: Request, weights: Weights | None) -> Config:
-    """For training. Weights overrule a config file on their shape and feeding; the command line overrules both."""
+    """Build the config for training from `weights`.
+
+    The weights override config files on architecture and preprocessing, and the command line overrides both.
+    """
     asked = request.build()
     if weights is None:
         return asked
     implied_settings = weights.implied_settings
     if weights.origin == "Detectron" and (asked.MODEL.CONVENTIONS, asked.PIXEL_ORDER) == ("detectron", "BGR"):
-        # Its files do not record this, and a config written for one of them does.
+        # Detectron's weights do not record their preprocessing, so a config written for them knows better.
         implied_settings = {
             name: value
             for name, value in implied_settings.items()
@@ -61,7 +64,11 @@ def classes_of(train: Dataset) -> Classes:
 
 
 def for_inference(request: Request, weights: Weights) -> Config:
-    """Our own weights always bring their network. Another maker's take it from the config, if one is given."""
+    """Build the config for running `weights`.
+
+    Our own weights always determine the architecture. For weights of another origin, a config file does, if one is
+    given.
+    """
     if not weights.is_detector:
         raise InputError(f"{weights.source} is only a body. Train a detector from it with TRAIN.WEIGHTS.")
     count = {"MODEL.NUM_CLASSES": len(weights.classes.names) + 1}

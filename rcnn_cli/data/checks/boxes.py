@@ -1,4 +1,4 @@
-"""Refusing boxes in the wrong format, and leaving out those that a model cannot learn from."""
+"""Checks of bounding boxes: reject a file in the wrong box format, and drop boxes that a model cannot learn from."""
 
 from dataclasses import replace
 
@@ -8,13 +8,13 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.dataset import Array, Dataset
 
-MAX_BOXES = 20_000  # an image
+MAX_BOXES = 20_000  # per image
 BOX_FORMAT = "COCO's bbox is [left, top, width, height] in pixels. Convert them."
 CORNERS = "every bbox looks like two corners (xyxy)."
 
 
 def check_boxes(dataset: Dataset, findings: Findings) -> Dataset:
-    """What holds for training and scoring alike."""
+    """Run the checks that training and scoring share. Return `dataset` without its non-numeric boxes."""
     name = dataset.source
     numeric = np.abs(dataset.objects.boxes_xywh).max(1) < 1e15
     findings.group(
@@ -41,7 +41,10 @@ def _overflows(boxes: Array, frames: Array, allowance: float) -> Array:
 
 
 def format_mistake(boxes: Array, areas: Array, frames: Array) -> str | None:
-    """In words, what `boxes` are if they cannot be COCO's. `frames` has the size of each one's image."""
+    """Return a message naming the format that `boxes` seem to have, or None if they can be COCO's xywh.
+
+    `frames` [N, 2] is the width and height of each box's image.
+    """
     first, second = boxes[:, :2], boxes[:, 2:]
     if (boxes <= 1.5).all() and (second < 1).any():
         return "every bbox looks normalised, in fractions of the image's size."
@@ -86,7 +89,7 @@ def warn_of_detection_limit(dataset: Dataset, limit: int, findings: Findings) ->
 
 
 def with_learnable_objects(dataset: Dataset, config: Config, findings: Findings) -> Dataset:
-    """Clipped to their images. Crowd regions stay, marked as such, and so does every image."""
+    """Drop the boxes that cannot be trained on, and clip the rest. Crowd regions and all images are kept."""
     dataset = dataset.with_objects(~_unusable(dataset, config, findings))
     objects, name = dataset.objects, dataset.source
     inside = clipped(dataset)
@@ -96,7 +99,7 @@ def with_learnable_objects(dataset: Dataset, config: Config, findings: Findings)
 
 
 def for_training(dataset: Dataset, config: Config, findings: Findings) -> Dataset:
-    """The objects and the images that are worth learning from."""
+    """Return `dataset` with only the objects and images that training should use."""
     dataset = with_learnable_objects(dataset, config, findings)
     name, names = dataset.source, dataset.images.names
     had_objects = dataset.images.is_annotated
@@ -147,7 +150,7 @@ def _unusable(dataset: Dataset, config: Config, findings: Findings) -> Array:
 
 
 def _repeats(rows: Array) -> Array:
-    """Which rows equal an earlier one. Only those that share their first number and a checksum are compared."""
+    """Return a mask of the rows that equal an earlier row. For speed, only rows with equal checksums are compared."""
     sums = rows[:, 0] * 1e5 + (rows[:, 1:] * np.sqrt(np.arange(2, rows.shape[1] + 1))).sum(1)
     _, which, counts = np.unique(sums, return_inverse=True, return_counts=True)
     repeats: Array = counts[which] > 1

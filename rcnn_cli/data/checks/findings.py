@@ -27,7 +27,7 @@ class Findings:
     def group(
         self, level: Level, source: str, names: Sequence[object] | Array, noun: str, what: str, outcome: str
     ) -> None:
-        """One finding for all the `names`, if there are any: "2 boxes with no area (7, 9). Left out"."""
+        """Add one finding that lists `names`, if there are any: "2 boxes with no area (7, 9). Left out"."""
         if len(names):
             self.add(level, source, f"{counted(len(names), noun)} {what} ({first_few(names)}). {outcome}")
 
@@ -36,7 +36,7 @@ class Findings:
         return [finding.message for finding in self.found if finding.level == "error"]
 
     def report(self) -> None:
-        """Tell the user, and go no further if there is an error."""
+        """Log the notes and warnings, then raise `InputError` if there are errors."""
         for level, message in self.found:
             if level != "error":
                 log.log(logging.WARNING if level == "warning" else logging.INFO, message)

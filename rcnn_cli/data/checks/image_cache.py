@@ -1,4 +1,4 @@
-"""Decoding every image once before training, in parallel, and remembering what was seen."""
+"""Decoding every image once before training, in parallel, and caching the result for each file on disk."""
 
 import hashlib
 import os
@@ -18,18 +18,20 @@ from rcnn_cli.files.paths import cache_folder
 from rcnn_cli.progress import Progress
 
 _AT_ONCE = 256
-_VERSION = 4  # of what a probe means; those remembered under another are made again
+_VERSION = 4  # raise it when the meaning of a `Probe` changes, to invalidate existing caches
 
 
 class Probe(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    stamp: tuple[int, int]  # the file's length and time
-    size: tuple[int, int] = (0, 0)  # as stored
+    """What decoding one image file showed."""
+
+    stamp: tuple[int, int]  # the file's size and modification time
+    size: tuple[int, int] = (0, 0)  # width and height before EXIF rotation
     orientation: int = 1
     is_deep: bool = False
     digest: int = 0
     fault: str = ""
     is_too_large: bool = False
-    brightest: int = 255  # once scaled to 8 bits
+    brightest: int = 255  # the highest pixel value, once scaled to 8 bits
     content: int = 0
     thumbnail: bytes = b""
     has_pages: bool = False
@@ -65,22 +67,22 @@ def _stamp(path: bytes) -> tuple[int, int]:
 def _probe(path: bytes) -> Probe:
     stamp = _stamp(path)
     try:
-        picture = read_image(path, upright=False, least_side=32)
+        decoded = read_image(path, upright=False, least_side=32)
     except ImageError as error:
         return Probe(stamp, fault=str(error), is_too_large=isinstance(error, ImageTooLarge))
-    brightest = int(np.max(picture.image.getextrema()))
-    probe = Probe(stamp, picture.size, picture.orientation, picture.is_deep, picture.digest(), brightest=brightest)
-    thumbnail = picture.image.resize(THUMBNAIL[:2], Image.Resampling.BOX).tobytes()
+    brightest = int(np.max(decoded.image.getextrema()))
+    probe = Probe(stamp, decoded.size, decoded.orientation, decoded.is_deep, decoded.digest(), brightest=brightest)
+    thumbnail = decoded.image.resize(THUMBNAIL[:2], Image.Resampling.BOX).tobytes()
     is_paged = not os.fsdecode(path).lower().endswith(JPEG_SUFFIXES) and has_pages(path)
-    content = _content(path, picture, probe.digest)
+    content = _content(path, decoded, probe.digest)
     return msgspec.structs.replace(probe, content=content, thumbnail=thumbnail, has_pages=is_paged)
 
 
-def _content(path: bytes, picture: DecodedImage, digest: int) -> int:
-    """A checksum that adds what `digest` misses: the orientation, and detail that a quick decoding leaves out."""
-    checksum = hashlib.sha1(repr((digest, picture.size, picture.orientation)).encode(), usedforsecurity=False)
-    if picture.is_deep or picture.image.size != picture.size:
+def _content(path: bytes, decoded: DecodedImage, digest: int) -> int:
+    """Return a checksum that also covers what `digest` misses: the orientation, and detail lost in reduced decoding."""
+    checksum = hashlib.sha1(repr((digest, decoded.size, decoded.orientation)).encode(), usedforsecurity=False)
+    if decoded.is_deep or decoded.image.size != decoded.size:
         content = Path(os.fsdecode(path)).read_bytes()
-        # A JPEG's pixels follow this marker, and its tags, which may change freely, come before.
-        checksum.update(content if picture.is_deep else content.rpartition(b"\xff\xda")[2])
+        # Hash only what follows a JPEG's last start-of-scan marker, so that editing its metadata changes nothing.
+        checksum.update(content if decoded.is_deep else content.rpartition(b"\xff\xda")[2])
     return int.from_bytes(checksum.digest()[:8])

@@ -1,4 +1,4 @@
-"""Holding an annotation file against its images: are they there, whole, of the stated size, and which way up?"""
+"""Checks of the images that an annotation file lists: that they exist and decode, their sizes, and EXIF rotation."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -23,7 +23,7 @@ _CHOOSE = (
 
 
 def check_images(dataset: Dataset, source: Source, exif: Exif, role: Role, findings: Findings) -> Dataset:
-    """`dataset` with its images' paths and sizes, and without the images that cannot be used."""
+    """Return `dataset` with its images' paths and sizes filled in, and without the images that cannot be used."""
     names, name = dataset.images.names, dataset.source
     if len(names) and (names == "").all():
         raise InputError(f"{name}: its images have no `file_name`, so their pictures cannot be found.")
@@ -56,13 +56,14 @@ def check_images(dataset: Dataset, source: Source, exif: Exif, role: Role, findi
     fix = "If they were cut down from 16 bits, give the originals."
     findings.group("warning", name, dark, "image", "nearly black", fix)
     dataset = dataset.with_images(np.array([not probe.fault for probe in probes], bool))
-    return _settle_frames(dataset, [probe for probe in probes if not probe.fault], exif, findings)
+    return _resolve_orientation(dataset, [probe for probe in probes if not probe.fault], exif, findings)
 
 
 def with_images_at_hand(dataset: Dataset, source: Source, exif: Exif, decode: bool) -> Dataset:
-    """For work that can do without them: with the paths of the images that are there, and no finding.
+    """Fill in the paths of the images that exist, and report nothing. For commands that can work without images.
 
-    To `decode` them gives what a split needs, and leaves out the damaged ones, as training does.
+    With `decode`, also compute the checksums and thumbnails that splitting needs, and drop damaged images as training
+    does.
     """
     with suppress(InputError):
         paths = np.array(find_images(source, dataset.images.names.tolist())[1], bytes)
@@ -71,11 +72,14 @@ def with_images_at_hand(dataset: Dataset, source: Source, exif: Exif, decode: bo
         if decode and len(paths) and (paths != b"").all():
             probes = probe_all(paths.tolist(), dataset.source)
             dataset = dataset.with_images(np.array([not probe.fault for probe in probes]))
-            dataset = replace(dataset, images=_with_looks(dataset.images, [each for each in probes if not each.fault]))
+            dataset = replace(
+                dataset,
+                images=_with_checksums_and_thumbnails(dataset.images, [each for each in probes if not each.fault]),
+            )
     return dataset
 
 
-def _with_looks(images: Images, probes: list[Probe]) -> Images:
+def _with_checksums_and_thumbnails(images: Images, probes: list[Probe]) -> Images:
     return replace(
         images,
         digests=np.array([probe.digest for probe in probes], np.uint64),
@@ -84,8 +88,11 @@ def _with_looks(images: Images, probes: list[Probe]) -> Images:
     )
 
 
-def _settle_frames(dataset: Dataset, probes: list[Probe], exif: Exif, findings: Findings) -> Dataset:
-    """Decide how each image is read, and how the file's coordinates lie on it."""
+def _resolve_orientation(dataset: Dataset, probes: list[Probe], exif: Exif, findings: Findings) -> Dataset:
+    """Decide whether to apply EXIF rotation, and how the annotation file's coordinates map to each image's pixels.
+
+    Images of another size than the file states are reported and dropped.
+    """
     images, name = dataset.images, dataset.source
     stored = np.array([probe.size for probe in probes], np.int64).reshape(-1, 2)
     turned = np.array([is_quarter_turn(probe.orientation) for probe in probes], bool) & (stored[:, 0] != stored[:, 1])
@@ -103,7 +110,8 @@ def _settle_frames(dataset: Dataset, probes: list[Probe], exif: Exif, findings: 
     findings.group("error", name, mismatches, "image", "of another size than stated", fix)
     dataset = replace(dataset, images=replace(images, sizes=sizes))
     fits_upright, fits_stored = _boxes_fit(dataset, sizes), _boxes_fit(dataset, stored)
-    in_doubt |= turned & ~images.sizes.all(1) & fits_stored & ~fits_upright  # no size is stated, and the boxes object
+    # Where the file states no size, the sign is that the boxes fit only the unrotated image.
+    in_doubt |= turned & ~images.sizes.all(1) & fits_stored & ~fits_upright
     if exif == "auto" and in_doubt.any():
         proof = (turned & (images.sizes == sizes).all(1)) | (in_doubt & fits_upright & ~fits_stored)
         what = "turned by an EXIF tag, yet listed with a size or boxes that suit the pixels as stored"
@@ -119,7 +127,7 @@ def _settle_frames(dataset: Dataset, probes: list[Probe], exif: Exif, findings: 
         else:
             findings.group("error", name, images.names[in_doubt], "image", what, _CHOOSE)
     images = replace(
-        _with_looks(dataset.images, probes),
+        _with_checksums_and_thumbnails(dataset.images, probes),
         upright=np.full(len(images), exif != "stored"),
         box_scales=sizes / stated if exif == "stretched" else images.box_scales,
     )
@@ -127,7 +135,7 @@ def _settle_frames(dataset: Dataset, probes: list[Probe], exif: Exif, findings: 
 
 
 def _boxes_fit(dataset: Dataset, sizes: Array) -> Array:
-    """Whether all of each image's boxes lie within `sizes` [I, 2], allowing for a slip of the hand."""
+    """Return, for each image, whether all of its boxes lie within `sizes` [I, 2], with a margin for labelling error."""
     objects = dataset.objects
     ends = objects.boxes_xywh[:, :2] + objects.boxes_xywh[:, 2:]
     overflows = (ends > sizes[objects.images] * 1.02 + 1).any(1)

@@ -1,4 +1,4 @@
-"""Holding training data against validation data: what they share, and the classes that one of them lacks."""
+"""Comparing training data with validation data: images that are in both, and classes that one of them lacks."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ TOO_GOOD = "Its scores will be too good."
 
 
 def without_leaks(train: Dataset, tests: Sequence[Dataset], findings: Findings) -> Dataset:
-    """`train` without the images that one of `tests` has too, unless that is one of its own files."""
+    """Return `train` without the images that are also in one of `tests`.
+
+    A test set that is itself one of the training files removes nothing, and only gets a warning.
+    """
     own_files = {Path(file).resolve() for file in train.files}
     if others := [each for each in tests if Path(each.source).resolve() not in own_files]:
         train = _apart_from(train, union(others), findings)
@@ -27,7 +30,7 @@ def without_leaks(train: Dataset, tests: Sequence[Dataset], findings: Findings) 
 
 
 def _apart_from(train: Dataset, val: Dataset, findings: Findings) -> Dataset:
-    """Images that are only much alike stay, and are reported."""
+    """Drop the training images that are identical to one in `val`. Near-duplicates are kept, and reported."""
     count = len(train.images)
     images = Images.joined([train.images, val.images])
     alike = near_duplicates(images)
@@ -41,11 +44,11 @@ def _apart_from(train: Dataset, val: Dataset, findings: Findings) -> Dataset:
     names = zip(images.names.tolist(), source_names(images))
     copies = grouped([source.rpartition("/")[2] if ".rf." in name else row for row, (name, source) in enumerate(names)])
     related = merged(alike, copies)
-    twins = dict(zip(related[:count][~in_val].tolist(), train.images.names[~in_val].tolist()))
+    train_name_by_group = dict(zip(related[:count][~in_val].tolist(), train.images.names[~in_val].tolist()))
     pairs = [
-        f"{name} like {twins[group]}"
+        f"{name} like {train_name_by_group[group]}"
         for name, group in zip(val.images.names.tolist(), related[count:].tolist())
-        if group in twins
+        if group in train_name_by_group
     ]
     fix = "Its scores may be too good: keep such near-duplicates in one split."
     findings.group("warning", val.source, pairs, "image", "nearly identical to a training image", fix)
@@ -53,19 +56,25 @@ def _apart_from(train: Dataset, val: Dataset, findings: Findings) -> Dataset:
 
 
 def _identical_in_any_format(images: Images, alike: Array, count: int) -> Array:
-    """Checksums miss a JPEG that was saved again as a PNG, so look-alikes in different formats are decoded in full."""
+    """Group the identical images, of which the first `count` are for training and the rest for validation.
+
+    Checksums miss a JPEG that was saved again as a PNG, so near-duplicates in different formats are decoded in full.
+    """
     formats = np.array([os.path.splitext(path)[1].lower() for path in images.paths.tolist()])  # noqa: PTH122 (bytes)
     in_both = np.intersect1d(alike[:count], alike[count:])
     suspects = np.isin(alike, np.intersect1d(in_both, alike[formats != formats[alike]]))
     keys: list[object] = list(range(len(images)))
     for row in np.flatnonzero(suspects).tolist():
-        if not (picture := read_image(images.paths[row], images.upright[row])).is_deep:
-            keys[row] = picture.size, picture.digest()
+        if not (decoded := read_image(images.paths[row], images.upright[row])).is_deep:
+            keys[row] = decoded.size, decoded.digest()
     return merged(identical(images), grouped(keys))
 
 
 def compare_classes(annotated: Dataset, train: Dataset, val: Dataset, findings: Findings, held_out: bool) -> None:
-    """`train` is what is left of the `annotated` training files."""
+    """Report the classes that cannot be learnt, or cannot be scored.
+
+    `annotated` is the training files as they were read, and `train` is the part of them that is trained on.
+    """
     trained_positive, scored = _with_objects(train), _with_objects(val)
     unlearnt = sorted(scored.intersection(train.classes) - trained_positive)
     what = "annotated only in the validation data"

@@ -11,17 +11,17 @@ from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.dataset import Array, Dataset, Ragged
 from rcnn_cli.data.segmentation import UNREADABLE, Rle, as_rle, extent_xywh, fits, parse_mask
 
-_SLIP = 2  # pixels by which a mask may pass its box
+_MARGIN = 2  # pixels by which a mask may extend beyond its box
 
 
 def check_masks(dataset: Dataset, findings: Findings) -> Dataset:
-    """`dataset` with an empty row for every mask that cannot be used."""
+    """Report faulty masks, and return `dataset` with an empty mask in place of each unusable one."""
     objects, name = dataset.objects, dataset.source
     frames = dataset.images.frames.round().astype(int).tolist()
     extents = np.array(
         [_usable_extent(objects.masks.row(row), frames[image]) for row, image in enumerate(objects.images.tolist())]
     ).reshape(-1, 4)
-    is_fraction = (extents[:, :2] + extents[:, 2:] <= 1.01).all(1) & (objects.boxes_xywh[:, 2:] > _SLIP).any(1)
+    is_fraction = (extents[:, :2] + extents[:, 2:] <= 1.01).all(1) & (objects.boxes_xywh[:, 2:] > _MARGIN).any(1)
     what = "whose `segmentation` is in fractions of the picture, beside a `bbox` in pixels"
     findings.group("warning", name, objects.ids[is_fraction], "annotation", what, "Give it in pixels.")
     usable = np.isfinite(extents).all(1) & ~is_fraction
@@ -41,14 +41,17 @@ def check_masks(dataset: Dataset, findings: Findings) -> Dataset:
 
 
 def _lie_off(extents: Array, boxes: Array) -> Array:
-    """Whether under half of a mask's extent is in its box. The box may be far larger, as around a hidden object."""
-    low = np.maximum(extents[:, :2], boxes[:, :2] - _SLIP)
-    high = np.minimum(extents[:, :2] + extents[:, 2:], boxes[:, :2] + boxes[:, 2:] + _SLIP)
+    """Return True for each mask whose bounding box lies less than half inside its annotated box.
+
+    This is not an IoU, because the annotated box may be far larger, as around an occluded object.
+    """
+    low = np.maximum(extents[:, :2], boxes[:, :2] - _MARGIN)
+    high = np.minimum(extents[:, :2] + extents[:, 2:], boxes[:, :2] + boxes[:, 2:] + _MARGIN)
     return np.asarray((high - low).clip(min=0).prod(1) < extents[:, 2:].prod(1) / 2)
 
 
 def _usable_extent(written: Array, frame: list[int]) -> list[float]:
-    """NaN for a mask that cannot be used."""
+    """Return the xywh bounding box of a mask given as JSON bytes, or four NaNs if the mask cannot be used."""
     with suppress(*UNREADABLE):
         mask = parse_mask(written)
         if fits(mask, frame) and (not isinstance(mask, Rle) or rle_ops.area(as_rle(mask, *frame)) > 0):

@@ -1,4 +1,4 @@
-"""Fitting `PIXEL_RANGE` to the training images, and holding other images against it."""
+"""Fitting `PIXEL_RANGE` to training images of more than 8 bits, and checking other images against that range."""
 
 import math
 import os
@@ -16,7 +16,7 @@ _MOST_READ = 200  # images, spread evenly over the data set
 
 
 def with_pixel_range(config: Config, train: Dataset) -> Config:
-    """`config` with a range that suits the deep images of `train`, unless it has one."""
+    """Return `config` with `PIXEL_RANGE` fitted to the images of more than 8 bits in `train`, unless it is set."""
     if config.PIXEL_RANGE or not (extents := _extents(train)) or not (fitted := range_for(list(extents.values()))):
         return config
     log.info(f"To suit the pictures' levels, using PIXEL_RANGE ({fitted[0]:g}, {fitted[1]:g}).")
@@ -24,7 +24,7 @@ def with_pixel_range(config: Config, train: Dataset) -> Config:
 
 
 def warn_of_levels(config: Config, dataset: Dataset, findings: Findings) -> None:
-    """Name an image of `dataset` that the model's range does not suit, if there is one."""
+    """Warn of the first sampled image that `PIXEL_RANGE` would leave with almost no contrast."""
     for name, extent in _extents(dataset).items():
         if is_flattened(extent, config.PIXEL_RANGE):
             findings.add("warning", dataset.source, flattened_warning(name, extent, config.PIXEL_RANGE))
@@ -32,7 +32,7 @@ def warn_of_levels(config: Config, dataset: Dataset, findings: Findings) -> None
 
 
 def _extents(dataset: Dataset) -> dict[str, Extent]:
-    """Of the deep images in a sample, by path."""
+    """Return the range of pixel values, by path, of each image of more than 8 bits in a sample of `dataset`."""
     paths = [path for path in map(os.fsdecode, dataset.images.paths) if not path.lower().endswith(JPEG_SUFFIXES)]
     extents = {}
     for path in paths[:: max(1, math.ceil(len(paths) / _MOST_READ))]:

@@ -1,1 +1,1 @@
-"""File formats. A reader ends at a `Dataset`, and nothing else knows how a format is laid out."""
+"""File formats. A reader returns a `Dataset`, and no other code knows how a format is laid out."""

@@ -25,10 +25,9 @@ _BACKGROUND = re.compile(r"_*(background|bg)_*|_+ignore_+", re.IGNORECASE)
 _NO_BOX = (float("nan"),) * 4
 
 
-Number = float | str | None  # where one may be left out, people also write "" or "n/a"
-WrittenBox = (
-    tuple[Any, ...] | dict[str, Any] | str | float | bool | None
-)  # anything, so that a bad one costs only itself
+Number = float | str | None  # for an optional number, files also have "" or "n/a"
+# Any JSON value, so that a malformed `bbox` drops one annotation and does not fail the whole file.
+WrittenBox = tuple[Any, ...] | dict[str, Any] | str | float | bool | None
 
 
 class _Image(Struct, gc=False):
@@ -37,13 +36,13 @@ class _Image(Struct, gc=False):
     width: Number = None
     height: Number = None
     video_id: Id | None = None
-    coco_url: Any = None  # LVIS has this in place of `file_name`, and the next two
+    coco_url: Any = None  # LVIS has this in place of `file_name`; the next two fields are also LVIS's
     neg_category_ids: list[Id] | None = None
     not_exhaustive_category_ids: list[Id] | None = None
 
     @property
     def name(self) -> str:
-        """An address ends with the image's folder and name, as in `val2017/000000000139.jpg`."""
+        """The `file_name`, or else the last folder and file name of `coco_url`, as in `val2017/000000000139.jpg`."""
         return self.file_name or ("/".join(path_parts(self.coco_url)[-2:]) if isinstance(self.coco_url, str) else "")
 
 
@@ -73,25 +72,25 @@ class _File(Struct):
 
 
 def key(id: Id) -> Id:
-    """An id is only a key, so 1, 1.0 and "1" are the same."""
+    """Normalise an id for use as a dictionary key, so that 1, 1.0 and "1" are the same."""
     if isinstance(id, str):
         return int(number[1]) if (number := _WHOLE_NUMBER.fullmatch(id)) else id
     return id  # 1 and 1.0 are already equal, and hash alike
 
 
 def sort_key(id: Id) -> tuple[bool, Id]:
-    """Numbers first, then text."""
+    """Return a key that sorts numeric ids before text ids."""
     return isinstance(key(id), str), key(id)
 
 
 def look_up(ids: Sequence[Id | None], places: dict[Id, int]) -> Array:
-    """The place of each id in `places`, whose own are keys; -1 for one that it lacks."""
+    """Return `places[key(id)]` for each of `ids`, as an array, with -1 for an id that is missing."""
     distinct = {id: -1 if id is None else places.get(key(id), -1) for id in set(ids)}
     return np.fromiter(map(distinct.__getitem__, ids), np.int64, len(ids))
 
 
 def boxes_of(written: Sequence[WrittenBox]) -> Array:
-    """[N, 4], with NaN for what is missing or no number."""
+    """Convert `bbox` fields to an array [N, 4], with NaN for anything missing or not a number."""
     numbers = list(chain.from_iterable(box if type(box) is tuple and len(box) == 4 else _NO_BOX for box in written))
     with suppress(ValueError, TypeError, OverflowError):
         return np.fromiter(numbers, np.float64, len(numbers)).reshape(-1, 4)
@@ -99,7 +98,7 @@ def boxes_of(written: Sequence[WrittenBox]) -> Array:
 
 
 def _numbers(written: Sequence[Number]) -> Array:
-    """NaN for what is absent or no number."""
+    """Convert JSON fields to an array of floats, with NaN for anything missing or not a number."""
 
     def number(text: str) -> float:
         try:
@@ -111,7 +110,11 @@ def _numbers(written: Sequence[Number]) -> Array:
 
 
 def read_coco(path: Path, findings: Findings, with_masks: bool = False, literal: bool = False) -> Dataset:
-    """`literal` takes every field as it stands, whichever tool wrote it, as the runs that stored no split did."""
+    """Read a COCO annotation file, and add its problems to `findings`.
+
+    `literal` skips the repairs for particular tools (see coco_repairs.py) and keeps background categories. That is how
+    older runs, which stored no split, read their data.
+    """
     kind = "a COCO annotation file, which is an object with `images`, `annotations` and `categories`"
     file = read_json(path, _File, kind)
     source = str(path)
@@ -172,12 +175,12 @@ def _images(images: list[_Image], annotated: Array, labels: dict[Id, int]) -> Im
 
 
 def _label_lists(lists: list[list[Id]], labels: dict[Id, int]) -> Ragged:
-    """With 0 for a category that is not listed."""
+    """Convert each image's list of category ids to labels, with 0 for a category that is not listed."""
     return Ragged.of(look_up(list(chain.from_iterable(lists)), labels).clip(min=0), [len(ids) for ids in lists])
 
 
 def _without_background(file: _File, source: str, findings: Findings) -> list[_Category]:
-    """labelme and many scripts list the background as a category."""
+    """Return the categories without unused ones named like "background", which labelme and many scripts add."""
     used = _used_categories(file.annotations or [])
     listed = file.categories or []
     empty = [each for each in listed if key(each.id) not in used and _BACKGROUND.fullmatch(_name(each))]
@@ -192,7 +195,10 @@ def _used_categories(annotations: Sequence[_Annotation]) -> set[Id]:
 def _classes(
     listed: list[_Category], annotations: Sequence[_Annotation], source: str, findings: Findings
 ) -> tuple[tuple[str, ...], tuple[tuple[Id, str], ...]]:
-    """The class names in order of id, and the categories that stand for them."""
+    """Return the class names in order of category id, and the (id, class name) of each category.
+
+    A category that serves only as the supercategory of others is not a class.
+    """
     used = _used_categories(annotations)
     children = Counter(str(category.supercategory) for category in listed)
 

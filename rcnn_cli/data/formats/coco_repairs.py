@@ -1,4 +1,4 @@
-"""Annotations that mean something other than their fields say, or that leave out what another field gives."""
+"""Repairs to COCO annotations: fields that CVAT uses in its own way, and boxes that are missing beside a mask."""
 
 import math
 from collections.abc import Sequence
@@ -18,14 +18,18 @@ from rcnn_cli.data.segmentation import UNREADABLE, Polygons, Rle, extent_xywh, p
 class _Attributes(msgspec.Struct, gc=False):
     occluded: Any = None  # CVAT gives every shape this one
     rotation: Any = None
-    is_crowd: Any = None  # where the user defined it
+    is_crowd: Any = None  # present only if the user defined such an attribute
     iscrowd: Any = None
 
 
 def with_cvat_meanings(
     objects: Objects, attributes: Sequence[Raw], masks: Sequence[Raw], source: str, findings: Findings
 ) -> Objects:
-    """CVAT sets `iscrowd` on any mask in run lengths, and gives a turned box as it was before it was turned."""
+    """Correct two quirks of CVAT's exports.
+
+    CVAT sets `iscrowd` on every run-length mask, so that flag is cleared. It writes a rotated box as it was before the
+    rotation, so that is replaced by the axis-aligned box around the rotated one.
+    """
     is_brushed, degrees = np.zeros(len(objects), bool), np.zeros(len(objects))
     for row, written in enumerate(attributes):
         if not written:
@@ -35,7 +39,7 @@ def with_cvat_meanings(
             is_marked = any(str(flag).lower() in ("true", "1") for flag in (stated.is_crowd, stated.iscrowd))
             if objects.is_crowd[row] and stated.occluded is not None and not is_marked:
                 is_brushed[row] = isinstance(_mask(masks[row]), Rle)
-            # A turned ellipse has the angle too, but comes as a mask, with the box around that.
+            # A rotated ellipse also has a `rotation`, but it comes with a mask, and its box is already right.
             if stated.rotation and math.isfinite(angle := float(stated.rotation)) and not _mask(masks[row]):
                 degrees[row] = angle % 180
     what = "marked `iscrowd` only because CVAT's brush drew it"
@@ -52,7 +56,7 @@ def with_cvat_meanings(
 
 
 def boxes_from_masks(objects: Objects, masks: Sequence[Raw], source: str, findings: Findings) -> Objects:
-    """Where `bbox` is absent, or four zeros that stand in for one."""
+    """Use the mask's bounding box wherever `bbox` is missing or all zeros."""
     boxes, taken = objects.boxes_xywh.copy(), []
     for row in np.flatnonzero(np.isnan(boxes).any(1) | (boxes == 0).all(1)).tolist():
         with suppress(*UNREADABLE):

@@ -19,14 +19,14 @@ class Results(Table):
     labels: Array
     boxes_xywh: Array  # in the annotation file's coordinates
     scores: Array
-    areas: Array  # which size range a false detection counts against
-    masks: Array  # the counts of a compressed RLE the size of the image's frame, or empty text
+    areas: Array  # these decide which size range (small, medium, large) a false positive counts in
+    masks: Array  # the `counts` of a compressed RLE whose size is that in `Images.frames`, or empty text
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def ranks(self, groups: Array) -> Array:
-        """Each detection's place by score, from 0, among those with its value of `groups`."""
+        """Return each detection's rank by score, 0 for the best, among those with the same value in `groups`."""
         order = np.lexsort((-self.scores, groups))
         ranks = np.empty(len(order), np.int64)
         ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
@@ -48,7 +48,11 @@ class Result(msgspec.Struct, gc=False, omit_defaults=True):
 def result_rows(
     results: Results, image_ids: Sequence[Id], category_ids: Sequence[Id | None], frames: Array
 ) -> list[Result]:
-    """`category_ids` go by label, from 1, and a class whose id is None is left out. `frames` are the images' sizes."""
+    """Convert `results` to the rows of a COCO results file.
+
+    `category_ids[label - 1]` is a label's category id, and a class whose id is None is left out. `frames` [I, 2] is
+    each image's width and height.
+    """
     columns = (results.images.tolist(), results.labels.tolist(), results.scores.tolist(), results.boxes_xywh.tolist())
     masks: Sequence[Any] = results.rles(frames) if results.masks.any() else [None] * len(results)
     return [
@@ -59,7 +63,7 @@ def result_rows(
 
 
 def encode_results(results: Results, dataset: Dataset) -> bytes:
-    """With the annotation file's own ids."""
+    """Encode `results` as COCO results JSON, with the annotation file's image and category ids."""
     by_name = dataset.category_ids()
     category_ids = [by_name.get(name) for name in dataset.classes]
     return msgspec.json.encode(result_rows(results, dataset.images.own_ids(), category_ids, dataset.images.frames))

@@ -1,4 +1,4 @@
-"""Reading a COCO results file, and holding it against the annotations that it is to be scored on."""
+"""Reading a COCO results file, and checking it against the annotations that it is to be scored on."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.segmentation import UNREADABLE, Polygons, Rle, as_rle, fits, parse_mask
 from rcnn_cli.files.read import read_json
 
-_SAMPLE = 200  # of the surest detections, which show how the boxes are meant
+_SAMPLE = 200  # this many of the highest-scoring detections are used to guess the box format
 _NO_MASK = (b"", b"null", b"[]", b"{}", b'""')
 
 
@@ -36,7 +36,11 @@ class _Row(msgspec.Struct, gc=False):
 
 
 class ResultsFile:
-    """Tools number images and classes their own way, so a detection goes by its names where it has them."""
+    """A parsed COCO results file.
+
+    Tools number images and classes in their own ways, so a detection is matched by its file name and class name where
+    it has them, and by its ids otherwise.
+    """
 
     def __init__(self, path: Path) -> None:
         kind = "a COCO results file, which is a list of {image_id, category_id, bbox, score}"
@@ -45,6 +49,7 @@ class ResultsFile:
         self.has_masks = any(len(row.segmentation) > 4 or bytes(row.segmentation) not in _NO_MASK for row in self.rows)
 
     def on(self, dataset: Dataset, findings: Findings, with_masks: bool) -> Results:
+        """Return the detections that can be scored on `dataset`, with its image indices and labels."""
         boxes = boxes_of([row.bbox for row in self.rows])
         results = Results(
             images=self._images(dataset, findings),
@@ -108,7 +113,7 @@ class ResultsFile:
         by_id = {key(id): by_name[name] for id, name in dataset.categories}
         labels = look_up([row.category_id for row in self.rows], by_id)
         names = [row.name or row.category_name for row in self.rows]
-        # Without a `file_name` beside it, a `name` that is no class's may be of something else.
+        # A `name` that matches no class may not be a class name at all, unless the row also has a `file_name`.
         is_named = np.array(
             [isinstance(name, str) and (name in by_name or bool(row.file_name)) for name, row in zip(names, self.rows)],
             bool,
@@ -156,7 +161,7 @@ class ResultsFile:
 
 
 def _mask_of(row: _Row) -> Polygons | Rle | None:
-    """An empty list for any spelling of no mask, and None for one that cannot be read."""
+    """Parse a row's mask. Return an empty list if it has none, however that is written, and None if it is malformed."""
     try:
         mask = [] if bytes(row.segmentation) in _NO_MASK else parse_mask(bytes(row.segmentation))
     except UNREADABLE:
@@ -165,7 +170,10 @@ def _mask_of(row: _Row) -> Polygons | Rle | None:
 
 
 def _by_stem(names: Sequence[str]) -> dict[Id, list[int]]:
-    """The rows of each name and of each name without its extension. A number is an id, never a name."""
+    """Map each file name, with and without its extension, to its image indices.
+
+    Numeric names are skipped, because a number is always taken as an id.
+    """
     rows: dict[Id, list[int]] = {}
     for row, name in enumerate(names):
         for spelling in {name, Path(name).stem}:
@@ -175,7 +183,7 @@ def _by_stem(names: Sequence[str]) -> dict[Id, list[int]]:
 
 
 def _format_mistake(results: Results, dataset: Dataset) -> str | None:
-    """As for annotations. The objects add evidence: read wrongly, even a good detector's boxes miss them all."""
+    """Like `format_mistake`, but also use the ground truth: read in the wrong format, even good boxes miss it."""
     if not len(results):
         return None
     surest = results[np.argsort(-results.scores)[:_SAMPLE]]
@@ -193,7 +201,7 @@ def _format_mistake(results: Results, dataset: Dataset) -> str | None:
 
 
 def _hits(results: Results, dataset: Dataset) -> int:
-    """How many of `results` lie on some object."""
+    """Count the `results` that have an IoU of at least 0.5 with some ground-truth box."""
     hits = 0
     for image, box in zip(results.images.tolist(), results.boxes_xywh):
         if len(objects := dataset.objects_of(image).boxes_xywh):

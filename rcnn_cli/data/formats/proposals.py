@@ -25,7 +25,7 @@ class _Stored(NamedTuple):
 
 
 def write_proposals(path: Path, dataset: Dataset, boxes: Ragged, scores: Array) -> None:
-    """`boxes` has a row for each image, best first, as half-open corners in the image's own pixels."""
+    """Write a proposal file. `boxes` has a row for each image, best first, as half-open xyxy in original pixels."""
     about = {"format_version": FORMAT_VERSION, "ids": dataset.images.own_ids(), "names": dataset.images.names.tolist()}
     with atomic_write(path) as partial, partial.open("wb") as file:
         np.savez(
@@ -74,25 +74,28 @@ def _detectrons(content: object) -> _Stored:
         raise TypeError("it holds no dictionary")
     ids = np.asarray(content["ids" if "ids" in content else "indexes"]).tolist()
     lists = [np.asarray(boxes, np.float32).reshape(-1, 4) for _, boxes in zip(ids, content["boxes"], strict=True)]
-    corners = np.concatenate(lists) + np.array([0, 0, 1, 1], np.float32)  # they are inclusive
+    corners = np.concatenate(lists) + np.array([0, 0, 1, 1], np.float32)  # Detectron's x2 and y2 are inclusive
     return _Stored(ids, None, Ragged.of(corners, [len(boxes) for boxes in lists]))
 
 
 def tidy(boxes: Array, size: Array, offset: int) -> Array:
-    """An image's stored proposals as Detectron loads them: clipped, each once, and over 2 pixels a side."""
+    """Filter one image's stored proposals as Detectron does: clip, deduplicate, and keep those over 2 pixels a side."""
     boxes = boxes.clip([0, 0, offset, offset], [*(size - offset), *size]).astype(np.float32)
     boxes = distinct(boxes, 1, offset)
     return boxes[(boxes[:, 2:] - boxes[:, :2] > 2).all(1)]
 
 
 def distinct(boxes: Array, scale: float | Array, offset: int) -> Array:
-    """The first of each set of boxes whose corners are equal once scaled and rounded."""
+    """Drop each box whose corners, once scaled and rounded, equal those of an earlier box."""
     rounded = ((boxes - [0, 0, offset, offset]) * scale).round() + 0.0
     return boxes[np.sort(np.unique(rounded, axis=0, return_index=True)[1])]
 
 
 def outside_crowds(boxes: Array, crowds: Array, threshold: float) -> Array:
-    """Those with at most `threshold` of their area in any one of `crowds`, where objects are not marked singly."""
+    """Return the boxes with at most `threshold` of their area in any one crowd region, or all if `threshold` is 0.
+
+    The objects within a crowd region are not annotated one by one.
+    """
     sides = np.minimum(boxes[:, None, 2:], crowds[:, 2:]) - np.maximum(boxes[:, None, :2], crowds[:, :2])
     shared = sides.clip(min=0).prod(2).max(1, initial=0)
     return boxes[shared <= threshold * (boxes[:, 2:] - boxes[:, :2]).prod(1)] if threshold else boxes

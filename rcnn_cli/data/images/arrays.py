@@ -12,7 +12,7 @@ _CHANNELS = (1, 3, 4)
 
 
 def from_array(given: Array | Tensor, pixel_range: PixelRange) -> DecodedImage:
-    """From [H, W] or [H, W, C] in RGB order. A tensor may also be as torchvision has it: [C, H, W], floats to 1."""
+    """Convert an RGB array [H, W] or [H, W, C]. A tensor may also be torchvision-style: [C, H, W], floats in 0..1."""
     array = _from_tensor(given, pixel_range) if isinstance(given, Tensor) else np.asarray(given)
     is_level = array.dtype.kind in "iuf" if pixel_range else array.dtype.kind == "u" and array.dtype.itemsize <= 2
     if not is_level or not array.size or array.ndim not in (2, 3) or np.atleast_3d(array).shape[2] not in _CHANNELS:

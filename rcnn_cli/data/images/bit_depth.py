@@ -1,6 +1,7 @@
-"""Images of more than 8 bits (*deep* ones): which of their levels to spread over the network's 0..255.
+"""Mapping images of more than 8 bits per channel (*deep* images) to the 0..255 that the network takes.
 
-A thermal camera may use 500 of the 65,536 levels, so scaling by the file's type would leave two or three.
+A *level* is a raw pixel value. A thermal camera may use 500 of the 65,536 levels, so scaling by the range of the file's
+type would leave only two or three shades of grey.
 """
 
 from collections.abc import Sequence
@@ -12,13 +13,13 @@ from rcnn_cli.data.dataset import Array
 
 PixelRange = tuple[float, ...]  # the levels that become 0 and 255; empty for all of 16 bits
 _TOP = 65535
-_ODD_IMAGES = 0.02  # this share at each end may lie outside a range
-_MARGIN = 0.25  # of a range, added at an end that some pixels lie beyond
+_ODD_IMAGES = 0.02  # the fraction of images, at each end, that a fitted range may leave out as outliers
+_MARGIN = 0.25  # the fraction of its width by which a range is extended at an end that some pixels lie beyond
 _FEW_GREYS = 20
 
 
 class Extent(NamedTuple):
-    """The levels that one image uses."""
+    """The range of pixel values in one image: `least` to `most` in all, and `low` to `high` without outliers."""
 
     least: float
     low: float  # `low` and `high` leave out stuck pixels, and the 0 or 65535 that stands for no data
@@ -32,7 +33,7 @@ def fits_sixteen_bits(levels: Array) -> bool:
 
 
 def extent_of(levels: Array) -> Extent:
-    """Of `levels` [H, W, C]. A level counts towards `low` or `high` only if a whole block of 2x2 pixels reaches it."""
+    """Measure `levels` [H, W, C]. A value counts towards `low` or `high` only if a whole 2x2 block reaches it."""
     finite = levels[np.isfinite(levels)]
     least, most = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     corners = [levels[y : len(levels) - 1 + y : 2, x : levels.shape[1] - 1 + x : 2] for y in (0, 1) for x in (0, 1)]
@@ -43,7 +44,7 @@ def extent_of(levels: Array) -> Extent:
 
 
 def range_for(extents: Sequence[Extent]) -> PixelRange:
-    """The range that suits these images. If they fill half of 16 bits, that is all of them."""
+    """Return a `PIXEL_RANGE` that suits these images: the empty, full range if they span half of 16 bits or more."""
     with_data = [extent for extent in extents if extent.low < np.inf]
     least, lows, highs, most, are_sixteen_bit = zip(*with_data or extents)
     low = float(np.quantile(lows, _ODD_IMAGES, method="lower"))
@@ -57,7 +58,7 @@ def range_for(extents: Sequence[Extent]) -> PixelRange:
 
 
 def to_eight_bits(levels: Array, pixel_range: PixelRange) -> Array:
-    """Levels outside the range are clipped, and one that is not a number is black."""
+    """Scale `pixel_range` to 0..255. Values outside it are clipped, and NaN becomes black."""
     if not pixel_range and levels.shape[2] == 3:
         return (levels >> 8).astype(np.uint8)  # as Pillow itself reads 16-bit colour
     low, high = pixel_range or (0, _TOP)
@@ -66,10 +67,13 @@ def to_eight_bits(levels: Array, pixel_range: PixelRange) -> Array:
 
 
 def is_flattened(extent: Extent, pixel_range: PixelRange) -> bool:
-    """Whether an image loses its contrast: it lies outside a fitted range, or uses a sliver of an unfitted one."""
+    """Return True if converting an image to 8 bits would leave it almost no contrast.
+
+    That is so if it lies wholly outside `pixel_range` or, where that is empty, uses only a sliver of 16 bits.
+    """
     if extent.low >= extent.high:
         return False
-    if pixel_range:  # an empty scene may use little of it, and is none the worse
+    if pixel_range:  # using only a little of a fitted range is fine: the scene may just be empty
         return extent.high < pixel_range[0] or extent.low > pixel_range[1]
     return (extent.high - extent.low) / _TOP * 255 < _FEW_GREYS
 

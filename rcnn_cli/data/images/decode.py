@@ -33,7 +33,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-_UNDOING = {6: 8, 8: 6}  # every other turn undoes itself
+_UNDOING = {6: 8, 8: 6}  # the inverse of each EXIF orientation; the others are their own inverses
 _DEEP_MODES = ("I", "F")
 # Pillow keeps only the high byte of 16-bit colour. Told that the bytes are in the other order, it keeps the low one.
 _DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
@@ -60,7 +60,10 @@ class DecodedImage(Struct, frozen=True):
         return self.levels is not None
 
     def digest(self) -> int:
-        """Of the pixels, whatever range they are read with. Runs store it, so it must stay the same."""
+        """Return a checksum of the pixels that does not depend on `PIXEL_RANGE`.
+
+        Runs store it, so the formula must never change.
+        """
         image: Image.Image | Array = self.image
         if (levels := self.levels) is not None:
             image = as_image(to_eight_bits(levels, ())) if fits_sixteen_bits(levels) else levels
@@ -74,10 +77,11 @@ def is_quarter_turn(orientation: int) -> bool:
 def read_image(
     path: AnyPath, upright: bool = True, least_side: int | None = None, pixel_range: PixelRange | None = None
 ) -> DecodedImage:
-    """Decode a file's first page.
+    """Decode a file's first page, with its EXIF orientation applied if `upright`.
 
-    A JPEG is decoded at a half, quarter or eighth of its size if that leaves `least_side` a side. A network must be
-    given its model's `pixel_range`. Without one, a deep image is stretched over its own levels, to be looked at.
+    A JPEG is decoded at a half, quarter or eighth of its size if each side stays at least `least_side`. For input to a
+    network, pass the model's `pixel_range`. Without one, an image of more than 8 bits is stretched over its own range
+    of values, which suits only display.
     """
     with closing(read_pages(path, [0], upright, least_side, pixel_range)) as pages:
         return next(pages)
@@ -97,9 +101,11 @@ def read_pages(
         for page in pages:
             image.seek(page)
             if not _has_deep_colour(image):
-                picture = as_decoded(image, upright, least_side, pixel_range)
-                is_reused = picture.image is image and getattr(image, "is_animated", False)  # by the next page
-                yield replace(picture, image=image.copy()) if is_reused else picture
+                decoded = as_decoded(image, upright, least_side, pixel_range)
+                is_reused = decoded.image is image and getattr(
+                    image, "is_animated", False
+                )  # the next page overwrites it
+                yield replace(decoded, image=image.copy()) if is_reused else decoded
                 continue
             second = second or files.enter_context(_opened(path))
             second.seek(page)
@@ -110,9 +116,9 @@ def read_pages(
 
 
 def page_numbers(path: AnyPath) -> Iterator[int]:
-    """The pages or frames that are images in their own right: not a TIFF's overviews, or a photograph's depth map.
+    """Yield the numbers of the pages or frames that are real images, skipping TIFF overviews and photos' depth maps.
 
-    They end with the first that is damaged, so that whoever reads it hears why.
+    The first damaged page is yielded last, so that the caller gets the error when it reads that page.
     """
     yield (page := 0)
     try:
@@ -126,12 +132,12 @@ def page_numbers(path: AnyPath) -> Iterator[int]:
 
 
 def has_pages(path: AnyPath) -> bool:
-    """Whether there is more to a file than `read_image` gives."""
+    """Return True if the file has pages or frames beyond the first, which is all that `read_image` reads."""
     return any(page_numbers(path))
 
 
 def read_levels(path: AnyPath) -> Array | None:
-    """The levels of a deep image. Any other is not even decoded."""
+    """Return the raw pixel values of an image of more than 8 bits. For any other, return None without decoding it."""
     with _opened(path) as image:
         is_deep = image.mode.startswith(_DEEP_MODES) or _has_deep_colour(image)
     return read_image(path).levels if is_deep else None
@@ -139,7 +145,7 @@ def read_levels(path: AnyPath) -> Array | None:
 
 @contextmanager
 def _opened(path: AnyPath) -> Iterator[ImageFile.ImageFile]:
-    # Given a name and not a file, Pillow before 13 maps an uncompressed TIFF into memory, and garbles a turned one.
+    # Given a path and not an open file, Pillow before 13 memory-maps an uncompressed TIFF, and garbles a rotated one.
     with decoding(), Path(os.fsdecode(path)).open("rb") as file, Image.open(file, formats=_FORMATS) as image:
         yield image
 
@@ -151,7 +157,10 @@ def _is_overview(image: Image.Image) -> bool:
 
 
 def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
-    """Only until it is loaded. A tile's arguments are the layout of its bytes, or start with that."""
+    """Return True if `image` has 16-bit colour. This works only before the image is loaded.
+
+    It reads the first tile's decoder arguments, which are Pillow's raw mode or a tuple that starts with it.
+    """
     arguments = image.tile[0].args if image.tile else None
     return bool(_DEEP_COLOUR.fullmatch(str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)))
 
@@ -164,7 +173,7 @@ def _in_other_byte_order(arguments: Any) -> Any:
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Whatever Pillow raises within is a `ImageError`. Its decoders agree on no type for a damaged file."""
+    """Turn any error from Pillow into an `ImageError`. Its decoders share no exception type for a damaged file."""
     try:
         yield
     except (ImageError, MemoryError):
@@ -178,7 +187,7 @@ def decoding() -> Iterator[None]:
 
 
 def _orientation(image: Image.Image) -> int:
-    """A viewer shows an image whose tags are damaged as it is stored."""
+    """Return the EXIF orientation, or 1 (no rotation) if the tags are damaged, as image viewers do."""
     try:
         tag = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:
@@ -194,7 +203,7 @@ def as_decoded(
     size = image.size
     if least_side:
         image.draft(None, (least_side, least_side))
-    if image.format == "TIFF":  # which Pillow turns as it loads, and then drops the tag
+    if image.format == "TIFF":  # Pillow applies a TIFF's orientation as it loads, and then drops the tag
         orientation = _orientation(image)
         image.load()
         size = image.size
@@ -211,7 +220,7 @@ def as_decoded(
 
 
 def deep_image(levels: Array, pixel_range: PixelRange | None, orientation: int = 1) -> DecodedImage:
-    """From `levels` [H, W, 1 or 3]. Pillow's own conversion would clip them at 255."""
+    """Convert raw values [H, W, 1 or 3] of more than 8 bits to an image. Pillow's conversion would clip them at 255."""
     if pixel_range is None:
         pixel_range = range_for([extent_of(levels)])
     if not pixel_range and not fits_sixteen_bits(levels):
@@ -223,7 +232,7 @@ def deep_image(levels: Array, pixel_range: PixelRange | None, orientation: int =
 
 
 def as_image(pixels: Array) -> Image.Image:
-    """uint8 [H, W, 1 or 3] as RGB."""
+    """Convert uint8 [H, W, 1 or 3] to a Pillow RGB image."""
     return _as_rgb(Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]))
 
 

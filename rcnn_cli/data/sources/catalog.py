@@ -11,7 +11,10 @@ from rcnn_cli.messages import InputError
 
 
 def _entries() -> dict[str, tuple[str, str, str]]:
-    """Each name's annotation file and image folder under the data root, and the prefix of its images."""
+    """Map each data set's name to its annotation file, its image folder and the prefix of its images' file names.
+
+    Both paths are relative to the data root.
+    """
     entries = {}
     for name, kind in (("coco", "instances"), ("keypoints_coco", "person_keypoints")):
         for split in ("train", "val", "minival", "valminusminival"):

@@ -1,4 +1,4 @@
-"""Finding the annotation files in the folders that people have."""
+"""Finding the training, validation and test annotation files in a data set's folder, in any common layout."""
 
 import mmap
 import os
@@ -26,9 +26,9 @@ class Source(NamedTuple):
 
 
 def training_file(folder: Path) -> Path:
-    """The one named so, else one with no stated role, else whatever the folder has."""
+    """Return the annotation file named for training, else one that names no split, else a validation or test file."""
     files = _by_role(folder)
-    # Beside a validation file, `blood_test.json` is the training data.
+    # A name such as `blood_test.json` only mentions "test", so treat it as naming no split.
     files.setdefault(None, [path for path in files.get("test", []) if not split_of(path)])
     return _the_one(next(files[role] for role in ("train", None, "val", "test") if files.get(role)), folder, "--data")
 
@@ -51,7 +51,7 @@ def folder_of(file: Path) -> Path:
 
 
 def split_of(file: Path) -> SplitName | None:
-    """The split that a file's name, or else its folder's, plainly says that it holds."""
+    """Return the split that a file's name, or else its folder's name, unambiguously stands for."""
     return split_named(file.stem) or split_named(file.absolute().parent.name)
 
 
@@ -65,7 +65,7 @@ def _by_role(folder: Path) -> dict[str | None, list[Path]]:
         for path in files
         if _LIKELY.intersection(words(path.stem)) or split_named(path.stem) or _lists_images(path)
     ]
-    # With nothing better, a lone file is read so as to say what is wrong with it.
+    # If no file looks like annotations, any json is tried, so that the error can say what is wrong with it.
     if not likely and (foreign := _foreign_format(folder)):
         raise InputError(f"{folder} looks like {foreign}. Export it again as COCO, or convert it. {_WHAT_IS_READ}")
     if not (files := likely or files):
@@ -116,7 +116,7 @@ def _foreign_format(folder: Path) -> str | None:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """Linked ones too."""
+    """Return the sorted subfolders, including symbolic links to folders, or none if `folder` cannot be read."""
     with suppress(OSError), os.scandir(folder) as entries:
         return sorted(Path(entry.path) for entry in entries if entry.is_dir())
     return []

@@ -18,7 +18,10 @@ _SAMPLE = 50
 
 
 def find_images(source: Source, names: Sequence[str]) -> tuple[Path, list[bytes]]:
-    """The image folder, and the path of each of `names`: there, else beside the json, else empty."""
+    """Return the image folder, and the path of each of `names`.
+
+    Each image is looked for in that folder, then beside the annotation file. A missing image gets an empty path.
+    """
     beside = source.annotations.absolute().parent
     names = [source.prefix + name for name in names]
     last_parts = [name.replace("\\", "/").rpartition("/")[2] for name in names]
@@ -48,9 +51,10 @@ def find_images(source: Source, names: Sequence[str]) -> tuple[Path, list[bytes]
 
 
 def _candidates(source: Source, beside: Path) -> tuple[list[Path], list[Path]]:
-    """The folders that are meant for this file's images, the likeliest first, and those that only mention its split.
+    """Return the folders that are meant for this file's images, likeliest first, and those that only mention its split.
 
-    The second kind, such as `val_preview`, often hold something else, so they count only where there is no `images`.
+    The second kind, such as `val_preview`, often hold something else, so they count only where there is no `images`
+    folder.
     """
     if source.image_folder:
         roots = [source.image_folder.absolute()]
@@ -73,7 +77,10 @@ def _candidates(source: Source, beside: Path) -> tuple[list[Path], list[Path]]:
         return [each for folder in dict.fromkeys(folders) for each in (*_image_folders(folder), folder)]
 
     def is_doubtful(folder: Path) -> bool:
-        """`val_labels` and `annotations/val` may have the images, but more often have other files of their names."""
+        """Return True for folders like `val_labels` or `annotations/val`.
+
+        They may hold the images, but more often hold other files with the same names, such as label maps.
+        """
         is_below_json = folder.parent == beside and beside.parent in roots and folder not in _image_folders(beside)
         return is_below_json or (folder.name != subset and bool(_FOR_OTHER_FILES.search(" ".join(words(folder.name)))))
 
@@ -98,11 +105,14 @@ def _under(folder: bytes, name: str) -> bytes:
 
 
 def _without_folders(folder: bytes, name: str) -> bytes:
-    """The longest end of `name` that is in `folder`, for a name that starts with another machine's folders."""
+    """Find an image whose `name` starts with another machine's folders, by dropping those one at a time.
+
+    Return the first path that exists under `folder`, or empty bytes.
+    """
     parts = path_parts(name)
     for start in range(1, len(parts)):
         if path := _under(folder, "/".join(parts[start:])):
-            # Where its own folder is here, the image is missing from it, and a namesake elsewhere is another one.
+            # If the folder just dropped exists here, the image is missing from it, and this file is another image.
             is_here = parts[start - 1] != ".." and Path(os.fsdecode(folder), parts[start - 1]).is_dir()
             return b"" if is_here else path
     return b""

@@ -22,7 +22,7 @@ def data_settings(
     images: Path | None = None,
     exif: str | None = None,
 ) -> Settings:
-    """For `--data`, `--val`, `--images` and `--exif`."""
+    """Return the config settings that `--data`, `--val`, `--images` and `--exif` stand for."""
     settings: Settings = {"EXIF": str(exif)} if exif else {}
     if data:
         settings |= {"TRAIN.DATASETS": _given(data), "TEST.DATASETS": (), "IMAGE_DIR": ""}
@@ -36,7 +36,7 @@ def data_settings(
 
 
 def _given(paths: Path | Sequence[Path]) -> tuple[str, ...]:
-    """Each of them once, as a name for `DATASETS`."""
+    """Convert `paths` to entries for `DATASETS`, without duplicates: absolute paths, or names from the catalogue."""
     names: dict[Path, str] = {}
     for path in [paths] if isinstance(paths, Path) else paths:
         if not (exists := expand_home(path).exists()) and not is_catalogued(str(path)):
@@ -46,9 +46,10 @@ def _given(paths: Path | Sequence[Path]) -> tuple[str, ...]:
 
 
 def scoring_settings(data: Sequence[Path], config: Config) -> Settings:
-    """For the `--data` of `eval`. `config` is the model's own, whose way of reading its data holds for no other.
+    """Return the config settings that `rcnn eval --data` stands for.
 
-    A folder with no validation file goes into `TRAIN.DATASETS`, since what is scored is a part of its training file.
+    `config` is the model's own. Its `IMAGE_DIR` and `EXIF` apply only to its own data, so they are reset for any other.
+    A folder with no validation file goes into `TRAIN.DATASETS`, since a part of its training file is scored.
     """
     if not data:
         return {}
@@ -69,7 +70,10 @@ def _has_scoring_file(folder: Path) -> bool:
 
 
 def has_training_data(config: Config) -> bool:
-    """A baseline names COCO whether or not it is on this machine."""
+    """Return True if the config names training data, and any catalogued data set among it is on this machine.
+
+    The baseline configs name COCO whether or not it is installed.
+    """
     names = config.TRAIN.DATASETS
     return bool(names) and all(
         name not in CATALOGUE or (data_root(config) / CATALOGUE[name][0]).exists() for name in names
@@ -77,7 +81,7 @@ def has_training_data(config: Config) -> bool:
 
 
 def require_data(config: Config) -> None:
-    """Refuse at once if a training run would not find its annotation files."""
+    """Raise `InputError` early if a training run would not find its annotation files."""
     if not config.TRAIN.DATASETS:
         raise InputError(NO_DATA)
     for name in config.TRAIN.DATASETS:
@@ -108,7 +112,10 @@ def source_of(name: str, config: Config, role: Role) -> Source:
 
 
 def absolute_data_paths(config: Config) -> Settings:
-    """The config's data as paths that hold from any working directory, with a training folder's own validation file."""
+    """Return the config's data settings with absolute paths.
+
+    If `TEST.DATASETS` is empty, it is filled with the validation files found in the training folders.
+    """
 
     def whole_path(name: str, role: Role) -> str:
         return name if is_catalogued(name) else str(source_of(name, config, role).annotations.absolute())

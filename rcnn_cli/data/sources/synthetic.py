@@ -31,10 +31,10 @@ def write_shapes(path: Path, count: int) -> None:
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for number in range(1, count + 1):
-        picture, objects = _scene(rng)
+        image, objects = _scene(rng)
         name = f"{path.stem}_{number:03}.jpg"
         encoded = io.BytesIO()
-        picture.save(encoded, "JPEG", quality=90)
+        image.save(encoded, "JPEG", quality=90)
         write_bytes(path.parent / "images" / name, encoded.getvalue())
         images.append({"id": number, "file_name": name, "width": _WIDTH, "height": _HEIGHT})
         for drawn in objects:
@@ -45,25 +45,25 @@ def write_shapes(path: Path, count: int) -> None:
 
 def _scene(rng: random.Random) -> tuple[Image.Image, list[dict[str, Any]]]:
     noise = np.random.default_rng(rng.getrandbits(32)).integers(10, 90, (4, 5, 3), np.uint8)
-    picture = Image.fromarray(noise).resize((_WIDTH, _HEIGHT), Image.Resampling.BICUBIC)
-    flip_boxes: list[tuple[float, float, float]] = []
+    image = Image.fromarray(noise).resize((_WIDTH, _HEIGHT), Image.Resampling.BICUBIC)
+    circles: list[tuple[float, float, float]] = []
     objects = []
     for _ in range(6):
         radius = rng.uniform(12, 30)
         x = rng.uniform(radius, _WIDTH - radius)
         y = rng.uniform(radius, _HEIGHT - radius)
-        if any(math.hypot(x - other_x, y - other_y) < radius + reach for other_x, other_y, reach in flip_boxes):
+        if any(math.hypot(x - other_x, y - other_y) < radius + reach for other_x, other_y, reach in circles):
             continue
-        flip_boxes.append((x, y, radius))
+        circles.append((x, y, radius))
         label = rng.randrange(len(_CORNERS))
         corners = list(_CORNERS.values())[label]
         angles = 2 * np.pi * (np.arange(corners) + 0.5) / corners + rng.uniform(-0.2, 0.2)
         outline = np.stack([x + radius * np.sin(angles), y + radius * np.cos(angles)], 1).round(1)
         colour = tuple(rng.randrange(110, 256) for _ in range(3))
-        ImageDraw.Draw(picture).polygon(outline.ravel().tolist(), colour)
+        ImageDraw.Draw(image).polygon(outline.ravel().tolist(), colour)
         box = [*outline.min(0).tolist(), *np.ptp(outline, axis=0).round(1).tolist()]
         area = round(corners * radius**2 * math.sin(2 * math.pi / corners) / 2, 1)
         objects.append(
             {"category_id": label + 1, "bbox": box, "area": area, "segmentation": [outline.ravel().tolist()]}
         )
-    return picture, objects
+    return image, objects

@@ -11,7 +11,7 @@ from rcnn_cli.messages import counted
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Equal for equal images and annotations, wherever they lie."""
+    """Return a summary and checksum of the images and annotations that does not depend on where they are stored."""
     images, objects = dataset.images, dataset.objects
     categories = sorted((name, str(key(id)).removesuffix(".0")) for id, name in dataset.categories)
     more = (images.contents, objects.areas, images.is_federated, *images.absent.flat(), *images.incomplete.flat())
@@ -19,7 +19,10 @@ def fingerprint(dataset: Dataset) -> str:
 
 
 def coarse_fingerprint(dataset: Dataset) -> str:
-    """The one that runs with no stored split have. It leaves out orientation, areas and category ids."""
+    """Return the fingerprint used by older runs, which stored no split.
+
+    It omits orientation, areas and category ids.
+    """
     return _described(dataset, dataset.classes, ())
 
 

@@ -31,13 +31,13 @@ def source_names(images: Images) -> list[str]:
 
 
 def grouped(keys: Sequence[object] | Array) -> Array:
-    """The grouping by equal keys."""
+    """Return the grouping in which rows with equal `keys` share a group."""
     first: dict[object, int] = {}
     return np.array([first.setdefault(key, row) for row, key in enumerate(keys)], np.int64)
 
 
 def linked(groups: Array, left: Array, right: Array) -> Array:
-    """`groups`, with that of each image of `left` merged with that of its partner in `right`."""
+    """Return `groups` after merging the group of `left[i]` with that of `right[i]`, for each i (union-find)."""
     groups = groups.copy()
     while (apart := groups[left] != groups[right]).any():
         ends = groups[left[apart]], groups[right[apart]]
@@ -52,12 +52,12 @@ def merged(groups: Array, others: Array) -> Array:
 
 
 def identical(images: Images) -> Array:
-    """The grouping by equal pixels. An image that was not read is like no other."""
+    """Return the grouping by equal pixels. An image that has not been decoded is in a group of its own."""
     return np.where(images.contents == 0, np.arange(len(images)), grouped(images.contents.tolist()))
 
 
 class Looks(NamedTuple):
-    """What is compared of each image. Neither part depends on its brightness."""
+    """The features by which images are compared. Neither depends on an image's brightness."""
 
     patterns: Array  # [I, D]: the thumbnail less its mean colour, as a unit vector; zero for a blank image
     tints: Array  # [I, 3]: the mean colour less its grey
@@ -73,7 +73,7 @@ class Looks(NamedTuple):
         return Looks(self.patterns[rows], self.tints[rows])
 
     def likeness(self, step: int = 1) -> Array:
-        """The correlation of each image with the one `step` rows on; 0 if their tints differ."""
+        """Return the correlation of each image with the one `step` rows later, or 0 if their tints differ."""
         same_tint = np.abs(self.tints[step:] - self.tints[:-step]).max(1) <= _TINT_TOLERANCE
         return np.asarray(np.einsum("id,id->i", self.patterns[step:], self.patterns[:-step]) * same_tint)
 
@@ -99,8 +99,9 @@ def near_duplicates(images: Images) -> Array:
 
 
 def sequences(sources: Sequence[str]) -> dict[str, Array]:
-    """The rows of the names that are alike up to their last number, in its order, under the part that they share."""
-    if any(not upload[0][:-1].isdigit() for upload in map(_UPLOAD.search, sources) if upload):  # or they are dates
+    """Group names that differ only from their last number on. Map each shared prefix to its rows, in numeric order."""
+    # Strip Label Studio's prefixes, unless all of them are only digits, and so more likely dates.
+    if any(not upload[0][:-1].isdigit() for upload in map(_UPLOAD.search, sources) if upload):
         sources = [_UPLOAD.sub("", source) for source in sources]
     numbered: dict[str, list[tuple[int, str, str, int]]] = {}
     for row, source in enumerate(sources):
@@ -111,12 +112,14 @@ def sequences(sources: Sequence[str]) -> dict[str, Array]:
 
 
 class Kinship(NamedTuple):
+    """A grouping of related images, which a split must keep on one side."""
+
     groups: Array
-    families: list[str]  # for each image, a name that it shares with those of its relatives that their names show
+    families: list[str]  # for each image, the name of its clip or source image, as far as file names show it
 
 
 def kinships(images: Images) -> list[Kinship]:
-    """Ever narrower ideas of who is related: frames of a clip, then images that look alike, then only copies."""
+    """Return three groupings, from widest to narrowest: frames of one clip, near-duplicates, and only copies."""
     sources = source_names(images)
     copies = merged(identical(images), grouped(sources))
     looks = Looks.of(images.thumbnails)
@@ -137,7 +140,10 @@ def kinships(images: Images) -> list[Kinship]:
 
 
 def _clips(steps: dict[str, Array]) -> list[str]:
-    """Which sequences are clips, given how alike each one's successive images are. If most look so, all are."""
+    """Return the prefixes of the sequences that are video clips. If most look like clips, all count as clips.
+
+    `steps` has the correlations between the successive images of each sequence.
+    """
     verdicts = {
         prefix: bool(np.median(likeness) >= _TYPICAL_OF_A_CLIP) for prefix, likeness in steps.items() if len(likeness)
     }
@@ -146,6 +152,6 @@ def _clips(steps: dict[str, Array]) -> list[str]:
 
 
 def _names_a_clip(prefix: str) -> bool:
-    """`match2_frame_` does, and so does `videos/clip7/`, whose frames have only a number."""
+    """Return True if `prefix` suggests video, like `match2_frame_`, or `videos/clip7/` for frames named by number."""
     folders, _, own = prefix.rpartition("/")
     return not _CLIP_WORDS.isdisjoint(words(own or folders))

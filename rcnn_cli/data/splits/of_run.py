@@ -1,4 +1,4 @@
-"""The split of the run that a command names, whether by its folder, its weights or its config."""
+"""Finding the train/validation split of a run, which a command may name by its folder, its weights or its config."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ _DATA_KEYS = ("TRAIN.DATASETS", "TEST.DATASETS", "IMAGE_DIR", "DATA_ROOT")
 
 
 def is_run_record(about: Record) -> bool:
-    """Other tools write a run.json too."""
+    """Return True if `about`, the content of a run.json, is ours. Other tools write files of that name too."""
     return all(isinstance(about.get(part), dict) for part in ("asked", "data", "config"))
 
 
@@ -45,18 +45,24 @@ def own_code_of_run(source: str | None) -> dict[str, str]:
 
 
 def has_split(about: Record) -> bool:
-    """The first release stored only checksums, and chose its validation images anew each time."""
+    """Return True if the run stored its split.
+
+    The first release stored only checksums, and chose its validation images anew each time.
+    """
     return "split" in about
 
 
 def fingerprints(data: Data, about: Record) -> dict[str, str]:
-    """Of the kind that the run of `about` stores."""
+    """Return the fingerprints of `data`, in the version that the run with the record `about` stores."""
     checksum = fingerprint if has_split(about) else coarse_fingerprint
     return {"training": checksum(data.train), "validation": checksum(data.val)}
 
 
 def split_of_run(source: str | None, data: Sequence[Path] = (), settings: Settings | None = None) -> Split | None:
-    """None if `source` is no run's, or its split cannot be known. `data` and `settings` are the command's own."""
+    """Return the split of the run that `source` belongs to, or None if there is no such run or the split is unknown.
+
+    `data` and `settings` come from the command line, and help to find data that has moved.
+    """
     if not (run := run_of(source)):
         return None
     if has_split(about := _record(run)):
@@ -69,7 +75,7 @@ def split_of_run(source: str | None, data: Sequence[Path] = (), settings: Settin
 
 
 def _recovered(run: Path, about: Record, data: Sequence[Path], places: Settings) -> Split | None:
-    """The split of a run that stored none: chosen again as it was, and proven by the run's checksums."""
+    """Recompute the split of a run that stored none, and verify it against the run's checksums."""
     stored = build(about["config"])
     if stored.TEST.DATASETS:
         return None

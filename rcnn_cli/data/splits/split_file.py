@@ -1,4 +1,4 @@
-"""`split.json`: which images a run trained and validated on, in a form that finds them again in edited data."""
+"""`split.json`: the images that a run trained and validated on, recorded so that they are recognised in edited data."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -35,11 +35,11 @@ class Split(msgspec.Struct, frozen=True):
         write_bytes(folder / SPLIT, msgspec.json.encode(self))
 
     def same_pixels(self, images: Images) -> tuple[Array, Array]:
-        """Which of `images` are identical to a training image, and which to a validation image."""
+        """Return two masks over `images`: those identical to a training image, and those to a validation image."""
         return np.isin(images.contents, _contents(self.train)), np.isin(images.contents, _contents(self.val))
 
     def sides(self, images: Images) -> tuple[Array, Array]:
-        """Which of `images` trained, and which validated: by their pixels, and where those have changed, by name."""
+        """Return masks of the `images` used for training and for validation, matched by pixels or else by name."""
         trained, validated = self.same_pixels(images)
         unknown = np.flatnonzero(~trained & ~validated)
         present = set(images.contents.tolist())
@@ -50,16 +50,16 @@ class Split(msgspec.Struct, frozen=True):
         return trained, validated
 
     def held(self, images: Images) -> Array:
-        """Which of `images` were kept from training: none, if there were too few to split."""
+        """Return a mask of the `images` held out from training. It is all False if there were too few to split."""
         trained, validated = self.sides(images)
         return validated & ~(trained & validated).any()
 
     def recognised(self, images: Images) -> tuple[Array, Array]:
-        """`same_pixels`, or by name if the images have not been read."""
+        """Return `same_pixels(images)`, or match by name if the images have not been decoded."""
         return self.same_pixels(images) if images.contents.any() else self.sides(images)
 
     def describes(self, images: Images) -> bool:
-        """Whether `images` are the data that was split, and not other images with the same names."""
+        """Return True if `images` are the data that was split, and not other images with the same names."""
         trained, validated = self.recognised(images)
         return self.held_out and bool(trained.any()) and 2 * int(validated.sum()) >= len(self.val)
 

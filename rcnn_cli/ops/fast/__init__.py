@@ -1,1 +1,1 @@
-"""Faster forms of the operations in ops/. Each names its reference, and a learner can skip them all."""
+"""Faster versions of the operations in ops/. Each file names its reference, and none is needed to learn the model."""

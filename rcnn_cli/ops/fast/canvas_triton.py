@@ -1,4 +1,7 @@
-"""`ToDevice._fill` in Triton: a whole batch is resized, normalised and padded in one launch, with no float32 copies."""
+"""Resizing, normalising and padding a whole batch in one Triton launch, with no float32 copies.
+
+The reference implementation is `ToDevice._fill` in data/loading/to_device.py.
+"""
 
 import triton
 import triton.language as tl
@@ -9,7 +12,7 @@ BLOCK = 1024
 
 @triton.jit
 def _taps(places: tl.tensor, length: tl.tensor, step: tl.tensor) -> tl.tuple:
-    """Along one axis, the two pixels that each place lies between, and the second's weight."""
+    """For output `places` along one axis, return the two source pixels to interpolate, and the second's weight."""
     at = tl.maximum((places + 0.5) * step - 0.5, 0.0)
     first = tl.minimum(at.to(tl.int32), length - 1)
     return first, tl.minimum(first + 1, length - 1), at - first
@@ -41,7 +44,7 @@ def fill_kernel(
     rounds: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program writes a block of the numbers in one row of one image."""
+    """One program writes a block of the values (columns x channels) in one row of one image."""
     row, image = tl.program_id(1), tl.program_id(2).to(tl.int64)
     source = sources + image * 6
     start, itemsize = tl.load(source), tl.load(source + 1)
@@ -65,10 +68,10 @@ def fill_kernel(
 def fill(
     canvas: Tensor, sent: Tensor, sources: Tensor, steps: Tensor, mean: Tensor, std: Tensor, is_bgr: bool, rounds: bool
 ) -> None:
-    """Write all of `canvas` [B, H, W, 3] from the images among the bytes that were `sent`.
+    """Fill `canvas` [B, H, W, 3] from the images packed in the byte buffer `sent`.
 
-    `sources` [B, 6] has each one's first byte, bytes a number, width and height, and width and height once resized.
-    `steps` [B, 2] is how far apart its resized pixels lie, in x and in y.
+    Each row of `sources` [B, 6] has an image's byte offset, its bytes per value, its width and height, and its width
+    and height once resized. `steps` [B, 2] is the number of source pixels per resized pixel, in x and in y.
     """
     images, height, width, _ = canvas.shape
     launch = fill_kernel[triton.cdiv(3 * width, BLOCK), height, images]

@@ -1,4 +1,7 @@
-"""`conv.conv` as one cuDNN call, so that a feature map is written once and not three times."""
+"""Convolution, bias, skip connection and ReLU as one cuDNN call, which writes the feature map once, not three times.
+
+The reference implementation is `conv` in ops/conv.py.
+"""
 
 from typing import Any
 
@@ -6,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rcnn_cli.ops import conv as twin
+from rcnn_cli.ops import conv as reference
 from rcnn_cli.ops.conv import Geometry, conv_grads
 
 _STEM = Geometry((2, 2), (3, 3), (1, 1), 1)
 
 
 class _ConvRelu(torch.autograd.Function):
-    """PyTorch exposes the fused calls, but gives them no gradient."""
+    """Adds a backward pass to cuDNN's fused calls, which PyTorch exposes without one."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry, skip: Tensor | None) -> Tensor:
@@ -35,13 +38,13 @@ class _ConvRelu(torch.autograd.Function):
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, skip: Tensor | None, relu: bool) -> Tensor:
     if not relu or bias is None or geometry.groups > 1:
-        return twin.conv(x, weight, bias, geometry, skip, relu)
+        return reference.conv(x, weight, bias, geometry, skip, relu)
     if geometry == _STEM and weight.shape[1:] == (3, 7, 7) and x.shape[2] % 2 == x.shape[3] % 2 == 0:
         # Tensor cores want many channels, and an image has three. Taking each 2x2 of pixels as one cell makes this
         # 7x7 convolution of stride 2 a 4x4 one of stride 1. The padding is then written out, as it is uneven.
         x, weight = _space_to_depth(x, before=2, after=1), _space_to_depth(F.pad(weight, (1, 0, 1, 0)), 0, 0)
         geometry = geometry._replace(stride=(1, 1), padding=(0, 0))
-    elif missing := -x.shape[1] % 8:  # they take channels by the eight
+    elif missing := -x.shape[1] % 8:  # tensor cores need a multiple of 8 channels
         x, weight = (F.pad(part, (0, 0, 0, 0, 0, missing)) for part in (x, weight))
     # Converted here, once, and not again by the backward pass.
     x, weight = (part.contiguous(memory_format=torch.channels_last) for part in (x, weight))
@@ -51,7 +54,10 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, ski
 
 
 def _space_to_depth(x: Tensor, before: int, after: int) -> Tensor:
-    """[B, 3, H, W] as [B, 16, H / 2, W / 2], whose last four channels are zeros, with a rim of zeros as well."""
+    """Fold each 2x2 block of pixels into channels: [B, 3, H, W] to [B, 16, H / 2, W / 2], plus padding.
+
+    The last four channels are zeros, and both spatial axes get `before` and `after` cells of zero padding.
+    """
     images, _, height, width = x.shape
     blocks = x.permute(0, 2, 3, 1).reshape(images, height // 2, 2, width // 2, 6).transpose(2, 3)
     cells = x.new_zeros(images, before + height // 2 + after, before + width // 2 + after, 16)

@@ -1,4 +1,6 @@
-"""1x1 convolutions in Triton, with all that follows them in the same kernel, forward and backward.
+"""1x1 convolutions in Triton, fused with the bias, skip connection and ReLU that follow them, forward and backward.
+
+The reference implementations are `conv` and `lateral` in ops/conv.py, and `input_grad` in stage_fused.py.
 
 On channels-last maps such a convolution is a matrix product, and most of its time goes on reading and writing the maps.
 So whatever is done to a tile of the result before it is stored comes for free.
@@ -11,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rcnn_cli.ops import conv as twin
+from rcnn_cli.ops import conv as reference
 from rcnn_cli.ops.conv import POINTWISE, Geometry, Layer, conv_grads
 from rcnn_cli.ops.fast.stage_fused import Steps
 
@@ -77,7 +79,11 @@ def _product(
     gate: Tensor | None = None,
     relu: bool = False,
 ) -> Tensor:
-    """A `skip` of half the size is doubled, and the result is 0 wherever `gate` is."""
+    """Compute a 1x1 convolution of `x`, then add `bias` and `skip`, and apply `gate` and `relu`.
+
+    A `skip` of half the size is upsampled by 2. The result is zeroed wherever `gate` is not positive, which is the
+    backward pass of a ReLU whose output was `gate`.
+    """
     maps = [None if each is None else each.contiguous(memory_format=torch.channels_last) for each in (x, skip, gate)]
     images, inputs, height, width = x.shape
     outputs, cells = weight.shape[transposed], images * height * width
@@ -94,7 +100,7 @@ def _suits(weight: Tensor, geometry: Geometry) -> bool:
 
 
 def steps(others: Steps) -> Steps:
-    """For `stage_fused.stage`, which leaves the larger convolutions to the `others`."""
+    """Return `Steps` for `stage_fused.stage` that use this kernel where it applies, and `others` everywhere else."""
 
     def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, skip: Any, relu: bool) -> Tensor:
         if not (relu and _suits(weight, geometry)):
@@ -125,7 +131,7 @@ class _Lateral(torch.autograd.Function):
 
 def lateral(x: Tensor, weight: Tensor, bias: Tensor, coarse: Tensor) -> Tensor:
     if not _suits(weight, POINTWISE):
-        return twin.lateral(x, weight, bias, coarse)
+        return reference.lateral(x, weight, bias, coarse)
     x, coarse = (maps.contiguous(memory_format=torch.channels_last) for maps in (x, coarse + bias[:, None, None]))
     y: Tensor = _Lateral.apply(x, weight, coarse)
     return y

@@ -1,4 +1,6 @@
-"""`conv.conv` for wide 3x3 convolutions on a CPU, by Winograd's F(4x4, 3x3) (Lavin and Gray 2016).
+"""3x3 convolutions with many channels on a CPU, by Winograd's F(4x4, 3x3) (Lavin and Gray 2016).
+
+The reference implementation is `conv` in ops/conv.py.
 
 A 4x4 tile of outputs takes 36 products for each pair of channels in place of 144. The 6x6 inputs under the tile and the
 kernel are both transformed into 36 *points*, multiplied point by point, and transformed back. Each transformed value is
@@ -12,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rcnn_cli.ops import conv as twin
+from rcnn_cli.ops import conv as reference
 from rcnn_cli.ops.conv import Geometry
 from rcnn_cli.ops.fast.linear_onednn import product
 
-# Along one axis, for the interpolation points 0, 1, -1, 2, -2 and infinity.
+# The input, kernel and output transforms along one axis, for the interpolation points 0, 1, -1, 2, -2 and infinity.
 _OF_INPUT = [
     [4, 0, -5, 0, 1, 0],
     [0, -4, -4, 1, 1, 0],
@@ -28,9 +30,9 @@ _OF_INPUT = [
 _OF_KERNEL = torch.tensor([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 _TO_OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
 _POINTS = 36
-_EVERY_OUTPUT = 7  # the point that is added to each output as it is, and so can carry the bias
+_EVERY_OUTPUT = 7  # the index of the point that every output takes with weight 1, so the bias can be added to it
 _PLAIN_3X3 = Geometry((1, 1), (1, 1), (1, 1), 1)
-_MOST_CELLS = 50_000  # at a time, in whole images: the points take several times the memory of the maps
+_MOST_CELLS = 50_000  # per chunk of whole images, because the points take several times the memory of the maps
 # Under these, the transforms cost more than they save.
 _FEWEST_CHANNELS = 128
 _FEWEST_TILES = 128
@@ -50,7 +52,11 @@ class _Taps(NamedTuple):
 
 @lru_cache(1024)
 def _along(cells: int, is_input: bool, to_points: bool) -> _Taps:
-    """One axis of the input's or the output's transform, or of its transpose, which carries the gradient."""
+    """Return the input or output transform along an axis of `cells` cells, as a sparse matrix.
+
+    It maps cells to points if `to_points`, and is the transpose otherwise. The backward pass uses the opposite
+    direction from the forward pass.
+    """
     block = (
         torch.tensor(_OF_INPUT, dtype=torch.float32) if is_input else torch.tensor(_TO_OUTPUT, dtype=torch.float32).T
     )
@@ -63,7 +69,10 @@ def _along(cells: int, is_input: bool, to_points: bool) -> _Taps:
 
 
 def _bags(table: Tensor, images: int, y: _Taps, x: _Taps) -> Tensor:
-    """`y` and `x` broadcast against each other. Their columns are offsets among one image's rows of `table`."""
+    """Apply the separable transform given by `y` and `x` to `table` [rows, C], as one embedding bag.
+
+    `y` and `x` broadcast against each other. Their columns are offsets among one image's rows of `table`.
+    """
     starts = torch.arange(0, len(table), len(table) // images, dtype=torch.int32)
     count = y.columns.shape[-1] * x.columns.shape[-1]
     # Repeating each axis's taps first leaves long runs for the broadcast, which is then several times as fast.
@@ -77,7 +86,7 @@ def _bags(table: Tensor, images: int, y: _Taps, x: _Taps) -> Tensor:
 
 
 def _to_points(maps: Tensor, is_input: bool) -> Tensor:
-    """[B, C, H, W] to [tiles, 36, C]."""
+    """Transform `maps` [B, C, H, W] to points [tiles, 36, C]."""
     images, channels, height, width = maps.shape
     y, x = _along(height, is_input, True), _along(width, is_input, True)
     y = _Taps(*(part.view(-1, 1, 6, 1, part.shape[1]) for part in (y.columns * width, y.weights)))
@@ -86,7 +95,7 @@ def _to_points(maps: Tensor, is_input: bool) -> Tensor:
 
 
 def _to_maps(points: Tensor, like: torch.Size, is_input: bool) -> Tensor:
-    """[tiles, 36, C] to [B, C, H, W], with the images and cells of `like`."""
+    """Transform `points` [tiles, 36, C] to maps [B, C, H, W], taking B, H and W from the shape `like`."""
     images, _, height, width = like
     y = _along(height, is_input, False)
     x = _along(width, is_input, False)
@@ -97,7 +106,7 @@ def _to_maps(points: Tensor, like: torch.Size, is_input: bool) -> Tensor:
 
 
 def _multiply(points: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
-    """[tiles, 36, C] by the `kernel` [K, C, 3, 3], to [tiles, 36, K]."""
+    """Multiply `points` [tiles, 36, C] by the transform of `kernel` [K, C, 3, 3], giving [tiles, 36, K]."""
     outputs, inputs = kernel.shape[:2]
     transformed = product(torch.kron(_OF_KERNEL, _OF_KERNEL), kernel.permute(2, 3, 0, 1).reshape(9, -1))
     bias = None if bias is None else F.pad(bias, (_EVERY_OUTPUT * outputs, (_POINTS - 1 - _EVERY_OUTPUT) * outputs))
@@ -109,7 +118,7 @@ def _multiply(points: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
 class _Winograd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)  # its points are over twice its size, and cheap to make again
+        ctx.save_for_backward(x, weight)  # not x's points: they are over twice as large, and cheap to recompute
         return _to_maps(_multiply(_to_points(x, is_input=True), weight, bias), x.shape, is_input=False).detach()
 
     @staticmethod
@@ -132,6 +141,6 @@ class _Winograd(torch.autograd.Function):
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, skip: Tensor | None, relu: bool) -> Tensor:
     is_wide = min(weight.shape[:2]) >= _FEWEST_CHANNELS and x.numel() >= 16 * _FEWEST_TILES * x.shape[1]
     if not (is_wide and geometry == _PLAIN_3X3 and weight.shape[2] == 3):
-        return twin.conv(x, weight, bias, geometry, skip, relu)
+        return reference.conv(x, weight, bias, geometry, skip, relu)
     parts = [_Winograd.apply(part, weight, bias) for part in x.split(max(1, _MOST_CELLS // x[0, 0].numel()))]
-    return twin.finish(parts[0] if len(parts) == 1 else torch.cat(parts), skip, relu)
+    return reference.finish(parts[0] if len(parts) == 1 else torch.cat(parts), skip, relu)

@@ -1,4 +1,7 @@
-"""`focal_loss` in Triton. Each logit is read once each way, where the twin writes a dozen float32 copies."""
+"""The focal loss in Triton. The reference implementation is `focal_loss` in ops/focal_loss.py.
+
+Each logit is read once forward and once backward, where the reference writes a dozen float32 copies.
+"""
 
 from typing import Any
 

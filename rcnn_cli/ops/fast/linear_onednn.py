@@ -1,6 +1,7 @@
-"""`F.linear` on a CPU through oneDNN, which PyTorch uses for convolutions but not for float32 matrix products.
+"""A linear layer on a CPU through oneDNN. The reference implementation is `torch.nn.functional.linear`.
 
-Those go to MKL, which takes twice as long on AMD's processors.
+PyTorch uses oneDNN for convolutions, but sends float32 matrix products to MKL, which takes twice as long on AMD's
+processors.
 """
 
 from typing import Any

@@ -1,4 +1,7 @@
-"""`matching.match` in Triton, with no candidates x objects matrix in memory."""
+"""IoU matching in Triton, with no candidates x objects matrix in memory.
+
+The reference implementation is `match` in ops/matching.py.
+"""
 
 import torch
 import triton
@@ -12,7 +15,7 @@ BLOCK = 1024
 
 @triton.jit
 def load_boxes(boxes: tl.tensor, rows: tl.tensor, present: tl.tensor) -> tl.tuple:
-    """The coordinates of `rows`; an absent box has no area."""
+    """Load x1, y1, x2 and y2 of the boxes at `rows`. A box that is not `present` loads as zeros."""
     at = boxes + rows * 4
     return (
         tl.load(at, present, 0.0),
@@ -24,7 +27,11 @@ def load_boxes(boxes: tl.tensor, rows: tl.tensor, present: tl.tensor) -> tl.tupl
 
 @triton.jit
 def shared_and_union(a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    """As in `boxes.iou` bit for bit, if launched with enable_fp_fusion=False. Ties and thresholds depend on that."""
+    """Return the areas of intersection and union of boxes `a` and `b`.
+
+    They equal those in `boxes.iou` bit for bit if the kernel is launched with enable_fp_fusion=False. Ties and
+    thresholds depend on that.
+    """
     width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
     height = tl.maximum(tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]), 0.0)
     shared = width * height
@@ -48,9 +55,10 @@ def match_kernel(
     FIND_TIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program holds a block of one image's candidates and walks its objects.
+    """One program holds a block of one image's candidates and loops over its ground-truth boxes.
 
-    The first launch finds the best overlap of each candidate and each object. The second marks who attains the latter.
+    The first launch finds the best IoU of each candidate and of each object. The second, with `FIND_TIES`, marks the
+    candidates that reach an object's best IoU.
     """
     image = tl.program_id(1).to(tl.int64)
     rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

@@ -1,4 +1,7 @@
-"""`nms.nms` in Triton: every list in one launch, and no wait for the host."""
+"""NMS in Triton, for every list of boxes in one launch and with no host synchronisation.
+
+The reference implementation is `nms` in ops/nms.py.
+"""
 
 import numpy as np
 import triton
@@ -12,9 +15,10 @@ BLOCK, WARPS = 64, 16
 
 @triton.jit
 def _excess(a: tl.tuple, b: tl.tuple, limit: tl.tensor, half_step: tl.tensor) -> tl.tensor:
-    """Above 0 exactly where the boxes' IoU, rounded to float32, is above `limit`. Dividing would double the work.
+    """Return a value that is positive exactly where the boxes' IoU, rounded to float32, is above `limit`.
 
-    The quotient rounds up past the limit when it is over it by more than half the step to the next float32.
+    This avoids a division, which would double the work. The quotient rounds to above the limit when it exceeds it by
+    more than `half_step`, half the gap to the next float32.
     """
     shared, union = shared_and_union(a, b)
     return tl.fma(-limit, union, shared) - half_step * union
@@ -30,7 +34,10 @@ def nms_kernel(
     half_step: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program settles one list, a block at a time. A box is a column, and the boxes that may beat it are rows."""
+    """One program runs NMS on one list, a block at a time.
+
+    In each tile of overlaps, the columns are the boxes being decided, and the rows are those that may suppress them.
+    """
     first = tl.program_id(0).to(tl.int64) * count
     boxes, valid, keep = boxes + first * 4, valid + first, keep + first
     offsets = tl.arange(0, BLOCK)
@@ -40,8 +47,8 @@ def nms_kernel(
         if tl.max(standing) > 0:  # most of a class's list is under the score threshold
             columns = load_boxes(boxes, places[None, :], standing[None, :] > 0)
             worst = tl.zeros((BLOCK, BLOCK), tl.float32)
-            for fused_for_inference in range(0, start, BLOCK):
-                rows = (fused_for_inference + offsets)[:, None]
+            for earlier in range(0, start, BLOCK):
+                rows = (earlier + offsets)[:, None]
                 survivors = load_boxes(boxes, rows, tl.load(keep + rows) != 0)
                 worst = tl.maximum(worst, _excess(survivors, columns, limit, half_step))
             standing = tl.where(tl.max(worst, 0) > 0, 0, standing)

@@ -1,11 +1,14 @@
-"""`conv.max_pool` in Triton, for a frozen stem. PyTorch's also writes a 64-bit index for each value, and is slower."""
+"""Max pooling in Triton, for a frozen ResNet stem. The reference implementation is `max_pool` in ops/conv.py.
+
+PyTorch's kernel also writes a 64-bit index for each value, and is slower.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rcnn_cli.ops import conv as twin
+from rcnn_cli.ops import conv as reference
 
 CELLS = 32
 
@@ -20,7 +23,10 @@ def max_pool_kernel(
     BLOCK: tl.constexpr,
     CELLS: tl.constexpr,
 ) -> None:
-    """One program pools some cells of one row. Repeating the map's edge changes no maximum, and needs no mask."""
+    """One program pools `CELLS` cells of one output row.
+
+    Reads beyond the map are clamped to its edge, which changes no maximum and needs no mask.
+    """
     row, image = tl.program_id(1), tl.program_id(2).to(tl.int64)
     columns = tl.program_id(0) * CELLS + tl.arange(0, CELLS)[:, None]
     channels = tl.arange(0, BLOCK)[None, :]
@@ -37,7 +43,7 @@ def max_pool_kernel(
 
 def max_pool(x: Tensor) -> Tensor:
     if x.requires_grad:
-        return twin.max_pool(x)
+        return reference.max_pool(x)
     images, channels, height, width = x.shape
     y = x.new_empty(images, triton.cdiv(height, 2), triton.cdiv(width, 2), channels)
     launch = max_pool_kernel[triton.cdiv(y.shape[2], CELLS), y.shape[1], images]

@@ -1,8 +1,11 @@
-"""`roi_align.roi_align` in Triton. It reads the maps where they lie, and needs no table of them.
+"""RoIAlign in Triton. The reference implementation is `roi_align` in ops/roi_align.py.
+
+This reads the feature maps in place, where the reference copies them into `Pyramid.table`.
 
 Bilinear sampling is separable, so the share of a cell in a bin is a weight in y times a weight in x. For a square tile
 of cells those shares form a bins x cells matrix, and pooling the tile is a matrix product, which runs on tensor cores
-for any number of samples. The gradient is the transposed product, gathered a tile at a time: no atomics, so it repeats.
+for any number of samples. The gradient is the transposed product, gathered a tile at a time. That needs no atomics, so
+it is deterministic.
 """
 
 from typing import Any, NamedTuple
@@ -153,7 +156,7 @@ def unpool_kernel(
 
 
 class Tiling(NamedTuple):
-    """The kernels' last constants, in order."""
+    """The tile sizes, in the order of the kernels' last three arguments: `SIDE`, `BIN_BLOCK` and `BLOCK`."""
 
     side: int
     bin_block: int
@@ -161,14 +164,17 @@ class Tiling(NamedTuple):
 
 
 def tiling(bins: int, channels: int, has_tensor_cores: bool) -> Tiling:
-    """Without tensor cores a product holds its operands in registers, so it must be small."""
+    """Choose the tile sizes. Without tensor cores `tl.dot` holds its operands in registers, so they must be small."""
     side, most_channels = (8, 128) if has_tensor_cores else (4, 64)
     bin_block = min(side * side, triton.next_power_of_2(bins * bins))
     return Tiling(side, max(16, bin_block), max(16, min(most_channels, triton.next_power_of_2(channels))))
 
 
 def _uses_tensor_cores(features: Tensor) -> bool:
-    """Triton has them for 16-bit numbers from capability 8.0."""
+    """Return True if `tl.dot` would use tensor cores: for 16-bit types, from compute capability 8.0.
+
+    It is also True for CPU tensors, which only Triton's interpreter takes.
+    """
     return not features.is_cuda or (
         features.itemsize == 2 and torch.cuda.get_device_capability(features.device)[0] >= 8
     )
@@ -178,9 +184,10 @@ OPTIONS = {"num_warps": 4, "num_stages": 1}
 
 
 class _RoIAlign(torch.autograd.Function):
-    """It also hands the maps on, for their next reader. So that reader's gradient comes here, and is added to in place.
+    """RoIAlign that also returns the feature maps unchanged, for the next operation that reads them.
 
-    Left to itself, autograd would have each reader write a whole pyramid of gradient, nearly all zeros, and sum them.
+    That operation's gradient then arrives in this backward pass, which adds to it in place. Otherwise autograd would
+    have each reader write a whole pyramid of gradient, nearly all zeros, and sum them.
     """
 
     @staticmethod

@@ -1,4 +1,7 @@
-"""`sampling.random_keys` in Triton: one launch, where the twin takes thirty-four passes over 64-bit numbers."""
+"""Random keys for sampling, in Triton. The reference implementation is `random_keys` in ops/sampling.py.
+
+This takes one launch, where the reference makes thirty-four passes over 64-bit numbers.
+"""
 
 import torch
 import triton

@@ -1,7 +1,9 @@
-"""A stage of residual blocks as one operation with its own backward pass. The reference is the ResNet's `Block`.
+"""A stage of residual blocks as one operation with its own backward pass.
 
-Autograd takes three passes over a block's input: a convolution's gradient, its sum with the shortcut's, and the ReLU's
-zeros. Knowing the whole stage, one kernel can do all three.
+The reference implementation is `Block` in model/backbone/resnet.py.
+
+Autograd makes three passes over the gradient of a block's input: it computes the convolution's gradient, adds the
+shortcut's, and applies the ReLU's mask. With the whole stage in view, one kernel can do all three.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +16,17 @@ from rcnn_cli.ops.conv import POINTWISE, FoldedBlock, Geometry, Layer, conv_grad
 
 
 class Steps(NamedTuple):
-    """What a stage is made of. They are `conv.conv` and `input_grad`, or faster forms of them."""
+    """The two operations that a stage is built from: `conv.conv` and `input_grad`, or faster versions of them."""
 
     conv: Callable[[Tensor, Tensor, Tensor | None, Geometry, Tensor | None, bool], Tensor]
     input_grad: Callable[[Tensor, Tensor, Layer, Tensor | None, bool], Tensor]
 
 
 def input_grad(grad: Tensor, x: Tensor, layer: Layer, other: Tensor | None, through_relu: bool) -> Tensor:
-    """The gradient of a layer's input `x` plus an `other`, which is used up. It may go on through the ReLU before."""
+    """Return the gradient of `layer` with respect to its input `x`, plus `other`, which may be overwritten.
+
+    With `through_relu`, the sum is also propagated back through the ReLU that produced `x`.
+    """
     if other is not None and layer.geometry == POINTWISE:
         total = other
         rows(total).addmm_(rows(grad), layer.weight.flatten(1))
@@ -37,7 +42,10 @@ def rows(maps: Tensor) -> Tensor:
 
 
 def _biases(blocks: Sequence[FoldedBlock], dtype: torch.dtype) -> Iterator[Tensor]:
-    """Each convolution's, converted all at once. The last takes the shortcut's too, which spares a pass over a map."""
+    """Return each convolution's bias, all cast to `dtype` at once.
+
+    A shortcut's bias is added to that of its block's last convolution, which saves a pass over a feature map.
+    """
     biases = []
     for (*first, last), shortcut in blocks:
         biases += [*(layer.bias for layer in first), last.bias + shortcut.bias if shortcut else last.bias]
@@ -45,7 +53,7 @@ def _biases(blocks: Sequence[FoldedBlock], dtype: torch.dtype) -> Iterator[Tenso
 
 
 def _forward(x: Tensor, blocks: Sequence[FoldedBlock], steps: Steps, inputs: list[Tensor] | None = None) -> Tensor:
-    """With each convolution's input appended to `inputs`."""
+    """Run the blocks on `x`. If `inputs` is given, append each convolution's input to it, for the backward pass."""
     biases = _biases(blocks, x.dtype)
     for convs, shortcut in blocks:
         skip = x if shortcut is None else steps.conv(x, shortcut.weight, None, shortcut.geometry, None, False)
@@ -89,7 +97,7 @@ class _Stage(torch.autograd.Function):
 
 
 def stage(steps: Steps, x: Tensor, blocks: Sequence[FoldedBlock]) -> Tensor:
-    """The blocks' biases get no gradient, as they are frozen norms'."""
+    """Run `blocks` on `x`. Their biases get no gradient, since they come from frozen batch norms."""
     x = x.contiguous(memory_format=torch.channels_last)
     layers = [layer for (first, *later), shortcut in blocks for layer in (first, shortcut, *later) if layer]
     weights = [layer.weight for layer in layers]  # in the reverse of the order that the backward pass meets them

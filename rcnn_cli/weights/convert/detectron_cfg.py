@@ -33,7 +33,10 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _plain)
 
 
 def saved_settings(text: object) -> Settings:
-    """The keys that decide what the network computes. Retired keys are passed over."""
+    """Return the settings in a checkpoint's saved config that affect what the network computes.
+
+    Retired keys are skipped.
+    """
     tree = text
     if isinstance(text, str | bytes) and len(text) <= MAX_YAML_BYTES:
         with suppress(yaml.YAMLError, ValueError, LookupError, TypeError, RecursionError):

@@ -1,4 +1,4 @@
-"""Weights made by Detectron, Detectron2, torchvision and timm. The names of the tensors tell which."""
+"""Importing weights from Detectron, Detectron2, torchvision and timm. The tensors' names identify the origin."""
 
 import hashlib
 import re
@@ -12,7 +12,7 @@ from rcnn_cli.weights.convert import infer_config, key_maps, tensor_layouts
 from rcnn_cli.weights.convert.detectron_cfg import saved_settings
 from rcnn_cli.weights.types import OUTPUT_KEYS, PREPROCESSING_KEYS, Classes, Tensors, Weights
 
-# A classifier's last layer, what can be made again from a config, and training's counters.
+# Tensors to drop: an image classifier's last layer, buffers that the config determines, and training counters.
 _NOT_WEIGHTS = re.compile(
     r"(fc|fc1000|pred|stem\.fc|linear)\.[\w.]+|.*num_batches_tracked|.*cell_anchors.*|pixel_(mean|std)"
     r"|.*loss_normalizer|n_averaged"
@@ -25,7 +25,11 @@ _BGR_STDS = RGB_STDS[::-1]
 
 
 def imported(source: str, path: Path, theirs: Tensors, extras: dict[str, Any], epsilon: float) -> Weights:
-    """`extras` is what lay beside the tensors in the file. An `epsilon` under 0 stands for the source's own."""
+    """Convert another tool's tensors, `theirs`, to our names and layouts.
+
+    `extras` is the rest of the checkpoint. `epsilon` is for folding batch norms, and a negative one selects the value
+    that the origin uses.
+    """
     try:
         if any(name.endswith("conv1_w") for name in theirs):
             return _from_detectron(source, theirs, extras)
@@ -45,7 +49,8 @@ def imported(source: str, path: Path, theirs: Tensors, extras: dict[str, Any], e
 
 def _from_detectron(source: str, blobs: Tensors, extras: dict[str, Any]) -> Weights:
     theirs = {name: tensor for blob, tensor in blobs.items() if (name := key_maps.dotted(blob))}
-    # Detectron2 applies a body's statistics. A detector of Detectron's only carries them along.
+    # Batch norm statistics in a backbone's file are applied, as Detectron2 does. In a Detectron detector's file they
+    # are unused leftovers.
     is_whole = infer_config.count(theirs, r"(conv_rpn|cls_score|retnet_cls_pred)\.weight") > 0
     theirs = tensor_layouts.without_statistics(theirs) if is_whole else tensor_layouts.with_whole_norms(theirs)
     tensors = _ours(theirs, key_maps.detectron())
@@ -119,7 +124,10 @@ def _is_detector(tensors: Tensors) -> bool:
 
 
 def _is_msra(tensors: Tensors) -> bool:
-    """The first ResNets stride in the 1x1 convolution. The published ResNeXt and GroupNorm bodies do not."""
+    """Return True if the backbone is taken to stride in its 1x1 convolutions, as MSRA's original ResNets do.
+
+    The published ResNeXt and GroupNorm backbones stride in the 3x3 convolution.
+    """
     return infer_config.body_settings(tensors)["RESNETS.NUM_GROUPS"] == 1 and "body.stem.norm.weight" not in tensors
 
 
@@ -129,11 +137,11 @@ def _torchvision_epsilon(path: Path) -> float:
 
 
 def _coco_names() -> dict[int, str]:
-    """By category id."""
+    """Return COCO's class names by category id."""
     from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
-    slots = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
-    return {id: name for id, name in enumerate(slots) if id and name != "N/A"}
+    categories = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
+    return {id: name for id, name in enumerate(categories) if id and name != "N/A"}
 
 
 def _classes(count: int) -> Classes:

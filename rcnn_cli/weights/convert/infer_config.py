@@ -8,7 +8,7 @@ from rcnn_cli.config.parse import read_layers
 from rcnn_cli.model.backbone.resnet import BLOCKS
 from rcnn_cli.weights.types import Tensors
 
-RETINA_ANCHORS_PER_CELL = 9  # anchors a cell, in every published RetinaNet
+RETINA_ANCHORS_PER_CELL = 9  # in every published RetinaNet
 
 
 def count(tensors: Tensors, pattern: str) -> int:
@@ -34,7 +34,11 @@ def body_settings(tensors: Tensors) -> Settings:
 
 
 def class_count(tensors: Tensors) -> int:
-    """With the background. A RetinaNet's tensors do not show its anchors for sure, since its boxes may be by class."""
+    """Return the number of classes, including the background.
+
+    A RetinaNet's shapes do not settle its anchors per cell, since its box regression may be class-specific. Where it
+    seems to be, 9 anchors are assumed.
+    """
     if "box_head.classes.bias" in tensors:
         return len(tensors["box_head.classes.bias"])
     if "classes.bias" not in tensors:
@@ -47,7 +51,7 @@ def class_count(tensors: Tensors) -> int:
 
 
 def detector_config(tensors: Tensors) -> tuple[Settings, ...]:
-    """The COCO baseline of its kind, then whatever its shapes show to be different."""
+    """Return config layers for `tensors`: the COCO baseline of their kind, then the settings read off their shapes."""
     has_pyramid = "fpn.lateral.p5.weight" in tensors
     if "classes.weight" in tensors:
         baseline = "retinanet"
@@ -84,7 +88,7 @@ def _retina_settings(tensors: Tensors) -> Settings:
 
 
 def box_sharing(tensors: Tensors) -> Settings:
-    """Whether the box head, if there is one, predicts one box for all classes."""
+    """Return the `MODEL.CLS_AGNOSTIC_BBOX_REG` setting that the box head's shape implies, if there is a box head."""
     if "box_head.deltas.bias" not in tensors:
         return {}
     return {"MODEL.CLS_AGNOSTIC_BBOX_REG": len(tensors["box_head.deltas.bias"]) < 4 * class_count(tensors)}
@@ -107,7 +111,7 @@ def _box_head_settings(tensors: Tensors) -> Settings:
 
 
 def pooled_channels(tensors: Tensors) -> int:
-    """Of the map that `fc6` flattens."""
+    """Return the number of channels of the RoI features that `fc6` flattens."""
     last = ("box_head.trunk.convs.0", "fpn.lateral.p5", *(f"body.res{stage}.0.shortcut" for stage in (5, 4)))
     return next(len(tensors[f"{layer}.weight"]) for layer in last if f"{layer}.weight" in tensors)
 

@@ -12,7 +12,7 @@ def _ours(stage: int, block: int, conv: int | None) -> str:
 
 
 def torchvision_resnet(prefix: str = "") -> Table:
-    """timm's too."""
+    """Return the table for torchvision's ResNets, whose layer names timm shares."""
     table = {"conv1": "body.stem", "bn1": "body.stem.norm"}
     for stage, block in _BLOCKS:
         at = f"layer{stage - 1}.{block}"
@@ -27,7 +27,11 @@ def torchvision_resnet(prefix: str = "") -> Table:
 
 
 def torchvision_detector(finest_level: int) -> Table:
-    """The published checkpoints have older names for some layers. Those come first, so the inverse gives today's."""
+    """Return the table for torchvision's detectors.
+
+    The published checkpoints have older names for some layers. Those are listed first, so that inverting the table
+    gives the current names.
+    """
     table = torchvision_resnet("backbone.body.")
     for index, level in enumerate(range(finest_level, 6)):
         for theirs, ours in (("inner_blocks", "lateral"), ("layer_blocks", "output")):
@@ -95,7 +99,7 @@ def detectron2() -> Table:
 
 
 def detectron() -> Table:
-    """For names as `dotted` gives them."""
+    """Return the table for Detectron, whose blob names must first go through `dotted`."""
     table = {"conv1": "body.stem", "res_conv1": "body.stem", "fpn_6": "fpn.extra.p6", "fpn_7": "fpn.extra.p7"}
     for stage, block in _BLOCKS:
         table[f"res{stage}_{block}_branch1"] = _ours(stage, block, None)
@@ -143,7 +147,7 @@ _DETECTRON_BODY_BIAS = re.compile(r"(gpu_\d+/)?(conv1|res\d_\d+_branch\d[abc]?)_
 
 
 def dotted(blob: str) -> str | None:
-    """A Detectron parameter as `layer.part`; None for what no model reads, such as momentum."""
+    """Rewrite a Detectron blob name as `layer.part`. Return None for a blob that no model reads, such as momentum."""
     parts = _DETECTRON_NAME.fullmatch(blob)
     if parts is None or _DETECTRON_BODY_BIAS.fullmatch(blob):
         return None

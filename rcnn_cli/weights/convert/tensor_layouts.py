@@ -1,4 +1,4 @@
-"""The few ways in which other tools lay out the same numbers."""
+"""Converting between our tensor layouts and those of other tools: batch norms, `fc6` and the background class."""
 
 import torch
 from torch import Tensor
@@ -11,13 +11,13 @@ _FC6 = "box_head.trunk.fc6.weight"
 
 
 def translated(tensors: Tensors, table: Table) -> Tensors:
-    """A layer that the table lacks keeps its name, and so fits no model."""
+    """Rename layers by `table`, and cast to float32. A layer that the table lacks keeps its name, and fits no model."""
     split = {name: name.rpartition(".") for name in tensors}
     return {table.get(layer, layer) + dot + part: tensors[name].float() for name, (layer, dot, part) in split.items()}
 
 
 def renamed(theirs: Tensors, table: Table) -> Tensors:
-    """Under our names."""
+    """Rename `theirs` to our names. In a C4 detector, res5 moves from the backbone to the box head."""
     ours = translated(theirs, table)
     if count(ours, r"box_head\.classes\.weight") and not count(ours, r"fpn\..*|box_head\.trunk\.fc6\.weight"):
         return with_res5_in_head(ours)
@@ -37,7 +37,7 @@ def _with_statistics(tensors: Tensors) -> list[str]:
 
 
 def with_whole_norms(theirs: Tensors) -> Tensors:
-    """Where Caffe2 left a norm's statistics in the file, the layer's scale and bias belong with them."""
+    """Where a Caffe2 file has a layer's batch norm statistics, rename its scale and bias as parts of that norm."""
     parts = {
         f"{layer}.{part}": f"{layer}.norm.{whole}"
         for layer in _with_statistics(theirs)
@@ -47,7 +47,7 @@ def with_whole_norms(theirs: Tensors) -> Tensors:
 
 
 def fold_batch_norms(tensors: Tensors, epsilon: float) -> Tensors:
-    """Each batch norm as the scale and bias that it comes to once frozen."""
+    """Replace each batch norm's four tensors with the scale and bias that it amounts to when frozen."""
     folded = dict(tensors)
     for layer in _with_statistics(tensors):
         weight, bias, mean, variance = (
@@ -74,7 +74,7 @@ def unfold_batch_norms(tensors: Tensors, epsilon: float) -> Tensors:
 
 
 def fc6_by_place(tensors: Tensors) -> Tensors:
-    """Others flatten a pooled RoI by channel and then by place; we, the other way."""
+    """Reorder the inputs of `fc6` from (C, H, W), as other tools flatten a pooled RoI, to our (H, W, C)."""
     return _swap_fc6(tensors, (pooled_channels(tensors), -1)) if _FC6 in tensors else tensors
 
 
@@ -87,7 +87,10 @@ def _swap_fc6(tensors: Tensors, shape: tuple[int, int]) -> Tensors:
 
 
 def background_first(tensors: Tensors) -> Tensors:
-    """Detectron2 puts the background's logit last, and gives it neither a box nor a mask."""
+    """Convert Detectron2's heads to our class order, with the background at index 0.
+
+    Detectron2 puts the background's logit last, and gives it neither a box nor a mask, so those are filled with zeros.
+    """
 
     def after_zeros(rows: Tensor, count: int) -> Tensor:
         return torch.cat([torch.zeros_like(rows[:count]), rows])

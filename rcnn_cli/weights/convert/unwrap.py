@@ -11,7 +11,7 @@ import torch
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.weights.types import Tensors
 
-# What wrappers for several GPUs, compiling and recomputing add to a name, at any depth.
+# What DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to a name, at any depth.
 _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 # A network is found by one early layer, as torchvision, Detectron2 or Detectron names it. Before that is its prefix.
 _LANDMARKS = (
@@ -27,7 +27,7 @@ _DEEPEST = 32  # dicts within dicts
 
 
 class _Network(NamedTuple):
-    keys: tuple[str, ...]  # that lead to its state dict
+    keys: tuple[str, ...]  # the path of keys from the top of the checkpoint to its state dict
     prefix: str
     tensors: Tensors  # without the prefix
     left_out: list[str]  # the names in its state dict that lack the prefix
@@ -36,7 +36,7 @@ class _Network(NamedTuple):
         return "/".join(filter(None, [*self.keys, self.prefix.rstrip(".")])) or "the top"
 
     def rank(self) -> tuple[bool, bool, int, bool]:
-        """The lowest is taken: a detector before a bare body, and the trained weights before their running average."""
+        """Return a sort key, lowest best: a detector before a backbone, and trained weights before their average."""
         parts = [*self.keys, *self.prefix.split(".")[:-1]]
         first = _USUAL_KEYS.index(parts[0]) if parts and parts[0] in _USUAL_KEYS else len(_USUAL_KEYS)
         is_detector = any(name.startswith(_HEADS) for name in self.tensors)
@@ -44,7 +44,10 @@ class _Network(NamedTuple):
 
 
 def unwrapped(content: object, source: str) -> Tensors:
-    """The network's tensors, under their maker's own names. If it holds none that is known, its largest state dict."""
+    """Return the network's tensors, under their origin's names.
+
+    If no network is recognised, return the largest state dict.
+    """
     state_dicts = dict(_state_dicts(content))
     networks = sorted(
         (network for keys, tensors in state_dicts.items() for network in _networks(keys, tensors)), key=_Network.rank
@@ -66,7 +69,10 @@ def unwrapped(content: object, source: str) -> Tensors:
 
 
 def _state_dicts(content: object) -> Iterator[tuple[tuple[str, ...], Tensors]]:
-    """Every dict that holds tensors, and the keys that lead to it. A pickle may hold one object many times over."""
+    """Yield every container of tensors, with the keys that lead to it.
+
+    Each is visited once, since a pickle may refer to one object many times.
+    """
     waiting: deque[tuple[tuple[str, ...], Any]] = deque([((), content)])
     seen = set()
     while waiting:
