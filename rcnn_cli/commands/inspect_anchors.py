@@ -63,7 +63,7 @@ def _coverage(config: "Config", with_suggestion: bool, folder: Path) -> dict[str
     from rcnn_cli.files.atomic import write_json
 
     findings = Findings()
-    dataset = for_training(read_training_files(config, findings, pictures="if present"), config, findings)
+    dataset = for_training(read_training_files(config, findings, images="if present"), config, findings)
     findings.report()
     boxes = resized_boxes(dataset, config)
     if not len(boxes.rows):

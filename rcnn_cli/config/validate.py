@@ -101,14 +101,14 @@ def _require_body(config: Config, settings: Settings) -> None:
     _require(settings, {"RESNETS.RES5_DILATION": (1,)}, where)
     if not config.stored_proposals:
         coarsest = tuple(range(2, 8 if fpn.EXTRA_CONV_LEVELS else 7))
-        absolute_data_paths: Supported = {
+        of_anchors: Supported = {
             "FPN.MULTILEVEL_RPN": (True,),
             "FPN.RPN_MIN_LEVEL": (2, 3, 4, 5),
             "FPN.RPN_MAX_LEVEL": coarsest,
         }
         _require(
             settings,
-            absolute_data_paths,
+            of_anchors,
             where + " and these FPN.EXTRA_CONV_LEVELS" * (fpn.RPN_MAX_LEVEL not in coarsest),
         )
     if has_box_head(config):

@@ -15,19 +15,19 @@ from rcnn_cli.data.sources.image_folders import find_images
 from rcnn_cli.data.sources.locate import NO_DATA, Role, source_of
 from rcnn_cli.messages import InputError, first_few
 
-Pictures = Literal["needed", "if present"]
+ImageNeed = Literal["needed", "if present"]
 Reader = Callable[[Config, Role, int, Findings], Dataset]  # such as `read_checked`
 
 
 def read_checked(
-    config: Config, role: Role, index: int, findings: Findings, pictures: Pictures = "needed", literal: bool = False
+    config: Config, role: Role, index: int, findings: Findings, images: ImageNeed = "needed", literal: bool = False
 ) -> Dataset:
     """Read and check entry `index` of `TRAIN.DATASETS` or `TEST.DATASETS`. For `literal`, see `read_coco`."""
     section = config.TRAIN if role == "TRAIN" else config.TEST
     source = source_of(section.DATASETS[index], config, role)
-    with_masks = config.MODEL.MASK_ON and pictures == "needed"
+    with_masks = config.MODEL.MASK_ON and images == "needed"
     dataset = read_coco(source.annotations, findings, with_masks, literal)
-    if config.stored_proposals and pictures == "needed":
+    if config.stored_proposals and images == "needed":
         if len(section.PROPOSAL_FILES) != len(section.DATASETS):
             raise InputError(
                 f"{role}.PROPOSAL_FILES needs one file for each of {role}.DATASETS, because with neither "
@@ -37,7 +37,7 @@ def read_checked(
         dataset = with_proposals(dataset, section.PROPOSAL_FILES[index])
     # Even where only the boxes matter, the images can change how they are read, and give sizes that the file lacks.
     if (
-        pictures == "needed"
+        images == "needed"
         or not dataset.images.sizes.all()
         or all(find_images(source, dataset.images.names.tolist())[1])
     ):
@@ -47,13 +47,13 @@ def read_checked(
 
 
 def read_training_files(
-    config: Config, findings: Findings, pictures: Pictures = "needed", literal: bool = False
+    config: Config, findings: Findings, images: ImageNeed = "needed", literal: bool = False
 ) -> Dataset:
     """Read and check all of `TRAIN.DATASETS`, and join them into one data set."""
     if not config.TRAIN.DATASETS:
         raise InputError(NO_DATA)
     parts = range(len(config.TRAIN.DATASETS))
-    return union([read_checked(config, "TRAIN", index, findings, pictures, literal) for index in parts])
+    return union([read_checked(config, "TRAIN", index, findings, images, literal) for index in parts])
 
 
 def labelled_as(dataset: Dataset, classes: Sequence[str], owner: str, findings: Findings) -> Dataset:

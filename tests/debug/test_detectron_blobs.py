@@ -26,13 +26,13 @@ def minibatch(case, folder, ids=None, flipped=None, **settings):
     """As `dump-blobs --image` makes it, but with a say in the flips."""
     _, cfg, _, data = case.arguments(folder)
     request = Request(tuple(read_layers(str(cfg))), data_settings(data) | settings)
-    dataset, plan, config = pick(request.build(), request, ids or image_ids(case), None, None, is_trained=False)
-    slots = (
-        plan.samples
+    dataset, spec, config = pick(request.build(), request, ids or image_ids(case), None, None, is_trained=False)
+    samples = (
+        spec.samples
         if flipped is None
-        else [slot._replace(flipped=bool(flip)) for slot, flip in zip(plan.samples, flipped)]
+        else [sample._replace(flipped=bool(flip)) for sample, flip in zip(spec.samples, flipped)]
     )
-    return Minibatch(dataset, plan._replace(samples=slots), config, on_field=True).blobs
+    return Minibatch(dataset, spec._replace(samples=samples), config, on_field=True).blobs
 
 
 def assert_same_layout(blobs, case):
@@ -70,9 +70,9 @@ def test_rpn_targets_before_sampling(name, rcnn, tmp_path):
     for suffix in case["suffixes"]:
         labels = case[f"labels{suffix}"]
         assert_array_equal(blobs[f"rpn_labels_int32_wide{suffix}"], labels)
-        _, slot, y, x = np.unravel_index(case[f"fg_inds{suffix}"], labels.shape)
+        _, sample, y, x = np.unravel_index(case[f"fg_inds{suffix}"], labels.shape)
         targets = blobs[f"rpn_bbox_targets_wide{suffix}"].reshape(-1, 4, *labels.shape[2:])
-        assert_allclose(targets[slot, :, y, x], case[f"fg_targets{suffix}"], atol=1e-4)
+        assert_allclose(targets[sample, :, y, x], case[f"fg_targets{suffix}"], atol=1e-4)
     if case["kept_for_training"]:
         coverage = rcnn("inspect-anchors", *arguments).json["coverage"]
         assert round(coverage["mean_positives"] * coverage["boxes"]) == case["counts_fg_bg_ignored"][0]

@@ -68,8 +68,8 @@ def test_memory_stays_level_over_an_epoch_of_100000_images(tmp_path):
         dataset, images=replace(dataset.images, paths=np.full(100_000, bytes(tmp_path / "images" / "p1.png")))
     )
     config = demo_config({"TRAIN.IMS_PER_BATCH": 20, "TRAIN.USE_FLIPPED": False})
-    plans, held = map(TrainingSampler(dataset.images.sizes, config), range(5000)), []
-    with closing(load_batches(dataset, plans, training_example, config, workers=1)) as batches:
+    specs, held = map(TrainingSampler(dataset.images.sizes, config), range(5000)), []
+    with closing(load_batches(dataset, specs, training_example, config, workers=1)) as batches:
         for step, _ in enumerate(batches):
             if step in (250, 4990):
                 workers = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()

@@ -1,4 +1,4 @@
-"""The Triton kernels: against their twins on a GPU or in Triton's interpreter."""
+"""The Triton kernels: against their references on a GPU or in Triton's interpreter."""
 
 # ruff: noqa: E402
 import os
@@ -47,7 +47,7 @@ def flags(share, *shape):
 
 
 @(pytest.mark.filterwarnings("ignore") if INTERPRETED else pytest.mark.gpu)
-class TestAgainstTwins:
+class TestAgainstReferences:
     @pytest.fixture(autouse=True)
     def _exact_float32(self):
         with nullcontext() if INTERPRETED else on_gpu(torch.device("cuda:0")):
@@ -170,9 +170,18 @@ class TestAgainstTwins:
         )
 
 
-def test_the_kernels_agree_with_their_twins_in_the_interpreter():
+def test_the_kernels_agree_with_their_references_in_the_interpreter():
     """It has to be chosen before Triton is imported, hence another process."""
-    command = [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", f"{__file__}::TestAgainstTwins"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-rs",
+        "-p",
+        "no:cacheprovider",
+        f"{__file__}::TestAgainstReferences",
+    ]
     ran = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout[-4000:]
     assert "there is no GPU" not in ran.stdout
