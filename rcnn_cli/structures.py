@@ -6,7 +6,7 @@ fields. So a new field is declared here, made in one place and read in another, 
 
 from collections.abc import Callable, Iterable
 from operator import itemgetter
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-T = TypeVar("T")
 _ABSENT = torch.empty(0, device="cpu")
 
 
-def map_tensors(change: Callable[..., Any], nested: T, *others: T) -> T:
+def map_tensors[T](change: Callable[..., Any], nested: T, *others: T) -> T:
     """`nested` tuples, lists and dicts with each tensor changed. `change` also gets the like tensors of `others`."""
     changed: T = tree_map(change, nested, *others)
     return changed
@@ -29,7 +28,7 @@ def tensors_of(nested: object) -> list[Tensor]:
     return tree_leaves(nested)
 
 
-def with_tensors(nested: T, tensors: Iterable[Tensor]) -> T:
+def with_tensors[T](nested: T, tensors: Iterable[Tensor]) -> T:
     """The reverse of `tensors_of`: `nested`, with these in the place of its own."""
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), nested)

@@ -79,7 +79,7 @@ class Reach:
         margin = anchor_rules(config).margin
         canvases, which = np.unique(boxes.canvases, axis=0, return_inverse=True)
         steps = torch.tensor([grid.steps(height, width) for width, height in canvases.tolist()])
-        self.steps = steps[which.ravel(), :, None]
+        self.steps = steps[torch.from_numpy(which.ravel()), :, None]
         strides = torch.tensor([level.stride for level in grid.levels])
         self.last = (torch.from_numpy(boxes.canvases)[:, None, None] - 1) // strides[:, None, None]
         cells = grid.cells.double()

@@ -2,13 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from rcnn_cli.messages import InputError
 
-T = TypeVar("T")
 MAX_JSON_BYTES = 8 << 30
 
 
@@ -23,7 +21,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_json(path: Path, schema: type[T], kind: str) -> T:
+def read_json[T](path: Path, schema: type[T], kind: str) -> T:
     """Decode `path` as `schema`. `kind` says what it should be, as in "a COCO annotation file"."""
     content = read_bytes(path, MAX_JSON_BYTES)
     if not content:

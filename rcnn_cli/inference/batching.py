@@ -6,17 +6,15 @@ image's detections then do not depend on its batch-mates.
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.loading.transforms import padded
 
-T = TypeVar("T")
 Canvas = tuple[int, int]
 
 
-def batches_by_canvas(
+def batches_by_canvas[T](
     images: Iterable[tuple[T, Array]], config: Config, most_pixels: int, most_waiting: int = sys.maxsize
 ) -> Iterator[tuple[Canvas, list[T]]]:
     """Batches of `images`, each of which comes with its width and height after resizing.

@@ -1,15 +1,11 @@
 """Results that the host reads a step late, so that a GPU never waits for it."""
 
-from typing import Generic, TypeVar
-
 import torch
 
 from rcnn_cli.structures import map_tensors, tensors_of
 
-T = TypeVar("T")
 
-
-class AsyncCopy(Generic[T]):
+class AsyncCopy[T]:
     """Tensors on their way to the host. Reading them after the next step is queued keeps the GPU busy meanwhile."""
 
     def __init__(self, nested: T) -> None:

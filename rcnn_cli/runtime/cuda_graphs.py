@@ -9,7 +9,7 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,12 +18,11 @@ from rcnn_cli.messages import first_line, log
 from rcnn_cli.runtime.out_of_memory import out_of_memory_or_raise
 from rcnn_cli.structures import Batch, map_tensors, tensors_of, with_tensors
 
-T = TypeVar("T")
 Signature = tuple[object, ...]  # the shapes and types of a batch's tensors, which a graph is captured for
 MAX_GRAPHS = 128  # of one function; further shapes run eagerly
 
 
-class _Captured(NamedTuple, Generic[T]):
+class _Captured[T](NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     outputs: T
@@ -36,7 +35,7 @@ class _Captured(NamedTuple, Generic[T]):
         return self.outputs
 
 
-class Graphs(Generic[T]):
+class Graphs[T]:
     """Runs `function` eagerly and captures it the first time it sees a set of shapes, and replays it from then on.
 
     The eager run does whatever cannot be captured, such as compiling. Capturing runs no kernel, so a function that
@@ -94,7 +93,7 @@ class Graphs(Generic[T]):
         return self.storage[key].as_strided(tensor.shape, tensor.stride())
 
 
-def _copies(outputs: T) -> T:
+def _copies[T](outputs: T) -> T:
     """Clone `outputs` to memory outside the pool, where the next graph cannot overwrite them."""
     return map_tensors(Tensor.clone, outputs)
 
@@ -129,7 +128,7 @@ class _Pool:
         finally:
             self.stream.wait_stream(caller_stream)
 
-    def run(self, function: Callable[[Batch], T], batch: Batch) -> T:
+    def run[T](self, function: Callable[[Batch], T], batch: Batch) -> T:
         """Run `function` eagerly, but in the pool's memory and on its stream.
 
         Libraries then initialise themselves for that stream before the capture.
@@ -151,7 +150,7 @@ class _Pool:
                 torch._C._cuda_releasePool(self.device.index, self.handle)
                 caller_stream.wait_stream(self.stream)
 
-    def capture(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+    def capture[T](self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
         """Capture `work` as a graph. On failure, the stream, the allocator and the RNG are left as they were."""
         graph = torch.cuda.CUDAGraph()
         with _no_collection(), torch.cuda.stream(self.stream):
@@ -189,7 +188,7 @@ def release_memory(device: torch.device) -> None:
         pool.clear()
 
 
-def retry_after_release(work: Callable[[], T], device: torch.device) -> T:
+def retry_after_release[T](work: Callable[[], T], device: torch.device) -> T:
     """Run `work`. If it runs out of memory, free the memory of the graphs on `device`, and try once more."""
     if device in _POOLS:
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -20,7 +20,6 @@ from rcnn_cli.runtime.process_state import default_modes, on_gpu, tune_process
 from rcnn_cli.runtime.self_test import passed_fast_paths
 from rcnn_cli.structures import Batch
 
-T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -55,7 +54,7 @@ class Runtime(NamedTuple):
     def to_device(self, config: Config) -> ToDevice:
         return ToDevice(config, self.device, self.dtype, in_triton="triton" in self.fast_paths)
 
-    def replayed(self, function: Callable[[Batch], T], model: nn.Module) -> Callable[[Batch], T]:
+    def replayed[T](self, function: Callable[[Batch], T], model: nn.Module) -> Callable[[Batch], T]:
         """`function`, through CUDA graphs if they are on. A replay runs no Python, so not while `model` is hooked."""
         if "graphs" not in self.fast_paths:
             return function

@@ -1,14 +1,12 @@
 """The processes that train together, one for each GPU. With a single process, every collective does nothing."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
 from rcnn_cli.messages import RunError
-
-T = TypeVar("T")
 
 
 class LostContact(RunError):
@@ -33,13 +31,13 @@ class ProcessGroup(NamedTuple):
         """Replace `tensor` by its sum over the processes."""
         self._exchange(dist.all_reduce, tensor)
 
-    def gather(self, own: T) -> list[T]:
+    def gather[T](self, own: T) -> list[T]:
         """Every process's value, in order of rank."""
         everyone = [own] * self.size
         self._exchange(dist.all_gather_object, everyone, own)
         return everyone
 
-    def broadcast(self, own: T) -> T:
+    def broadcast[T](self, own: T) -> T:
         """Rank 0's value."""
         parcel = [own]
         self._exchange(dist.broadcast_object_list, parcel)

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 import torch
@@ -26,10 +26,8 @@ from rcnn_cli.messages import InputError, RunError, first_line, log, log_to_term
 from rcnn_cli.runtime.distributed import LostContact
 from rcnn_cli.training.signals import StopRequest
 
-T = TypeVar("T")
 
-
-def run_in_children(work: Callable[[int, Path], T], count: int) -> T:
+def run_in_children[T](work: Callable[[int, Path], T], count: int) -> T:
     """Each child calls `work` with its rank and a private folder that they all share."""
     with tempfile.TemporaryDirectory() as name, StopRequest() as stop, FileLock(Path(name, "parent.lock")):
         scratch = Path(name)

@@ -4,13 +4,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-def prefetched(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+def prefetched[T, R](work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
     """`map(work, items)`, with up to two items a thread under way. `Executor.map` would take all the items at once."""
     with ThreadPoolExecutor(threads) as pool:
         remaining = iter(items)
