@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rcnn_cli.files.outputs import results_folder
-from rcnn_cli.messages import InputError, RunError, log_shown
+from rcnn_cli.files.paths import expand_home
+from rcnn_cli.messages import InputError, RunError, log, log_shown
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,6 +41,10 @@ class Run:
     folder: Path
     metrics: dict[str, Any] = field(repr=False)  # of those weights, as `evaluate` gives them
     summary: dict[str, Any] = field(repr=False)  # all that `rcnn train --json` prints
+
+    def __fspath__(self) -> str:
+        """So that `load(run)` and `evaluate(run)` work."""
+        return str(self.folder)
 
 
 class Evaluation(dict[str, Any]):
@@ -82,6 +87,7 @@ def train(
     if processes is not None and processes < 1:
         raise InputError(f"processes must be at least 1, not {processes}.")
 
+    from rcnn_cli.data.splits.of_run import own_code_of_run
     from rcnn_cli.model.own_parts import own_parts, with_own_backbone
     from rcnn_cli.training import launch, setup
     from rcnn_cli.training.diagnostics import Divergence
@@ -90,6 +96,9 @@ def train(
     started: list[Path] = []
     with _long_call(), ExitStack() as stack:
         own = setup.OwnCode(own_parts(backbone, detector, config.RNG_SEED), augment)
+        for role, name in own_code_of_run(os.fspath(cfg)).items():
+            if role not in own.names():
+                log.warning(f"The run of {cfg} was also given {role}={name} from Python, and this one is not.")
 
         def prepare() -> setup.Job | dict[str, Any]:
             folder = RunFolder(stack.enter_context(results_folder(_path(output), config.OUTPUT_DIR, "train")))
@@ -144,14 +153,20 @@ def evaluate(
         cfg = cfg or run
     request = request_of(cfg, overrides, data_settings(None, None, _path(images), exif))
     config = request.build()
-    options = ScoringOptions(_paths(data), source or (os.fspath(cfg) if cfg else None), split, official, threshold)
+    options = ScoringOptions(
+        _paths(data),
+        source or (os.fspath(cfg) if cfg else None),
+        split,
+        official,
+        None if threshold is None else float(threshold),
+    )
     unmet = list[str]()
     if detections:
         from rcnn_cli.evaluation.score_file import score_file
         from rcnn_cli.report.html import METRICS, REPORT
 
         with log_shown(), results_folder(_path(output), config.OUTPUT_DIR, "eval", [METRICS, REPORT]) as folder:
-            figures = score_file(Path(detections), request, options, folder)
+            figures = score_file(expand_home(os.fspath(detections)), request, options, folder)
     else:
         from rcnn_cli.evaluation.score_model import WRITTEN, score_model
         from rcnn_cli.model.own_parts import own_parts
@@ -204,7 +219,12 @@ def _path(place: Place | None) -> Path | None:
 
 
 def _paths(places: Places) -> list[Path]:
-    return [Path(places)] if isinstance(places, str | os.PathLike) else [Path(place) for place in places or ()]
+    if places is None:
+        return []
+    listed = [places] if isinstance(places, str | os.PathLike) else list(places)
+    if not listed or "" in listed:  # as from a glob that found nothing, which must not mean the config's own data
+        raise InputError(f"{places!r} names no data.")
+    return list(map(Path, listed))
 
 
 def _hardware(device: str, precision: str, plain: bool) -> "Hardware":

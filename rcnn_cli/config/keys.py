@@ -83,7 +83,7 @@ def checked(name: str, given: object, origin: str) -> Any:
         raise InputError(f"{origin}: {_why_unknown(name)}")
     key = KEYS[name]
     with suppress(msgspec.ValidationError):
-        value = msgspec.convert(_shaped(_literal(given, key.kind), key.kind), key.annotation, strict=False)
+        value = msgspec.convert(_shaped(_literal(_builtin(given), key.kind), key.kind), key.annotation, strict=False)
         if fault := _unusable(value, 1 << (64 if name == "RNG_SEED" else 63)):
             raise InputError(f"{origin}: {name} must be {fault}, not {reprlib.repr(given)}.")
         return value
@@ -101,12 +101,17 @@ def _why_unknown(name: str) -> str:
     return f"unknown key {name}. " + (f"Did you mean {nearest[0]}?" if nearest else "`rcnn config` lists them all.")
 
 
-def _literal(value: object, kind: inspect.Type) -> object:
-    """Parse a string as a Python literal where possible, as Detectron does, so that `(800,)` and `1e-4` work."""
+def _builtin(value: object) -> object:
+    """Turn the paths and NumPy numbers that a Python caller may pass into plain strings, numbers and lists."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple):
-        value = type(value)(os.fspath(item) if isinstance(item, os.PathLike) else item for item in value)
+        return [*map(_builtin, value)] if isinstance(value, list) else (*map(_builtin, value),)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _literal(value: object, kind: inspect.Type) -> object:
+    """Parse a string as a Python literal where possible, as Detectron does, so that `(800,)` and `1e-4` work."""
     parsed = value
     if isinstance(value, str):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

@@ -114,6 +114,7 @@ def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime, load: L
     def total(batch: Batch) -> tuple[torch.Tensor]:
         return (torch.stack(list(model.losses(batch).values())).sum(),)
 
+    modes = {layer: layer.training for layer in model.modules()}  # a user may keep some layers in eval mode
     try:
         model.eval()  # or a user's batch norm would learn from these images
         with runtime.active():
@@ -122,7 +123,8 @@ def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime, load: L
         out_of_memory_or_raise(error)
         return None
     finally:
-        model.train()
+        for layer, mode in modes.items():
+            layer.training = mode
     loss = torch.stack(losses).mean()
     return float(loss) if loss.isfinite() else None
 

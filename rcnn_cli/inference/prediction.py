@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
@@ -41,6 +42,9 @@ class Prediction:
 
     def __getitem__(self, which: Any) -> Self:
         """By booleans, indices or a slice. A single index gives a prediction of one detection."""
+        which = (
+            which.numpy(force=True) if isinstance(which, Tensor) else which
+        )  # or one boolean would pass for an index
         rows = np.atleast_1d(np.arange(len(self))[which])
         found = self._found.select(rows)
         names = [self.names[row] for row in rows]

@@ -89,9 +89,19 @@ class Predictor:
         """As `predict`, but lazily: it takes `batch_size` frames, gives their predictions, and only then takes more."""
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}.")
-        remaining = each_source(frames)
+        failures: list[Exception] = []
+
+        def until_failure() -> Iterator[Source]:
+            try:
+                yield from each_source(frames)
+            except Exception as error:  # the frames that were taken before it still get their predictions
+                failures.append(error)
+
+        remaining = until_failure()
         while predictions := self.predict(islice(remaining, batch_size), threshold):
             yield from predictions
+        if failures:
+            raise failures[0]
 
     def outcomes(
         self, sources: Iterable[Source], threshold: float | None

@@ -9,6 +9,7 @@ import torch
 
 from rcnn_cli.data.loading.collate import HostBatch
 from rcnn_cli.data.loading.transforms import Transform
+from rcnn_cli.messages import InputError
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.runtime.async_copy import AsyncCopy
 from rcnn_cli.runtime.cuda_graphs import retry_after_release
@@ -75,6 +76,11 @@ class InferenceRunner:
 def _forward(model: Detector, batch: Batch) -> Detections:
     """A further head may answer in bfloat16, for which NumPy has no type."""
     found: Detections = model(batch)
+    for name, rows in found.extras.items():
+        if rows.shape[:2] != found.scores.shape:
+            raise InputError(
+                f"The output {name} must be [B, D, ...], a row for each detection, not {list(rows.shape)}."
+            )
     return found._replace(extras=map_tensors(lambda x: x.float() if x.is_floating_point() else x, found.extras))
 
 

@@ -23,13 +23,14 @@ Source = str | os.PathLike[str] | Image.Image | Array | Tensor | DecodedImage
 
 def each_source(given: Source | Iterable[Source]) -> Iterator[Source]:
     """One image at a time, lazily. A folder stands for the images under it, and a 4-D array is a batch."""
-    if isinstance(given, np.ndarray | Tensor):
-        is_one = given.ndim < 4
-    else:
-        is_one = isinstance(given, str | DecodedImage) or not isinstance(given, Iterable)
+    is_one = isinstance(given, str | DecodedImage | np.ndarray | Tensor) or not isinstance(given, Iterable)
     sources: Any = [given] if is_one else given
     for source in sources:
-        if (path := path_of(source)) and os.path.isdir(path):  # noqa: PTH112 (`Path.is_dir` can raise)
+        if isinstance(source, np.ndarray | Tensor) and source.ndim == 4:
+            yield from source
+        elif isinstance(source, str) and not source:
+            raise InputError("An empty string names no image.")
+        elif (path := path_of(source)) and os.path.isdir(path):  # noqa: PTH112 (`Path.is_dir` can raise)
             yield from find_image_files([path])
         else:
             yield source

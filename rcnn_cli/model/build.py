@@ -1,12 +1,8 @@
 """From a config to a detector. This is the one place that knows which keys make which part."""
 
 import copy
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
-
-import torch
-from torch.overrides import TorchFunctionMode
 
 from rcnn_cli.config.architectures import BOX_HEADS, MASK_HEADS, OWN_BODY, anchor_kind, body_of, pyramid_levels
 from rcnn_cli.config.schema import Config
@@ -29,7 +25,7 @@ from rcnn_cli.model.roi_heads.pooler import Pooler
 from rcnn_cli.model.rpn.head import Rpn
 from rcnn_cli.model.rpn.proposals import ProposalRules
 from rcnn_cli.model.rpn.targets import AnchorRules
-from rcnn_cli.model.seeding import seeded
+from rcnn_cli.model.seeding import InitialisingFrom, seeded
 from rcnn_cli.ops.nms import suppression_limit
 
 
@@ -39,9 +35,10 @@ def build_detector(config: Config, own: OwnParts = NO_OWN_PARTS, initialise: boo
     kind = RetinaNet if config.RETINANET.RETINANET_ON else RpnOnly if config.MODEL.RPN_ONLY else FasterRcnn
     if own.detector and not (isinstance(own.detector, type) and issubclass(own.detector, kind)):
         raise InputError(f"The config describes a {kind.__name__}, so `detector` must be a subclass of that.")
-    # Others' code may draw tensors that are not weights, and that loading would leave as they are.
-    skips_draws = not initialise and not own.detector and body_of(config).is_resnet
-    with seeded(config.RNG_SEED), _WithoutDraws() if skips_draws else nullcontext():
+    # Others' code may draw from anywhere, and draw tensors that are no weights, which loading would leave as they are.
+    is_all_ours = not own.detector and body_of(config).is_resnet
+    draws = InitialisingFrom(config.RNG_SEED if initialise or not is_all_ours else None)
+    with nullcontext() if is_all_ours else seeded(config.RNG_SEED), draws:
         body = build_backbone(config, own.backbone)
         fpn = build_neck(config, body)
         if config.TRAIN.FREEZE_CONV_BODY:
@@ -168,11 +165,3 @@ def build_mask_head(config: Config, channels: int, box_head: BoxHead) -> MaskHea
         norm = config.GROUP_NORM if kind.group_norm else None
         convs = conv_stack(channels, width, kind.convs or 0, norm, init, options.DILATION)
     return MaskHead(pool, convs, width, config.MODEL.NUM_CLASSES, init, options, config.TRAIN, config.conventions)
-
-
-class _WithoutDraws(TorchFunctionMode):
-    """Leaves new weights uninitialised, which saves time when they are about to be loaded."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_draw = func in (torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_)
-        return None if is_draw else func(*args, **kwargs or {})

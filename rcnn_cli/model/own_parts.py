@@ -23,9 +23,9 @@ class OwnParts(NamedTuple):
     detector: type[Detector] | None = None
 
     def names(self) -> dict[str, str]:
-        """The class of each part that is given, for a run and its weights to record."""
-        kinds = {"backbone": self.backbone and type(self.backbone.net), "detector": self.detector}
-        return {role: kind.__name__ for role, kind in kinds.items() if isinstance(kind, type)}
+        """The name of each part that is given, for a run and its weights to record."""
+        names = {"backbone": self.backbone and self.backbone.name, "detector": getattr(self.detector, "__name__", None)}
+        return {role: name for role, name in names.items() if isinstance(name, str)}
 
 
 NO_OWN_PARTS = OwnParts()
@@ -43,6 +43,9 @@ def own_parts(
         net = copy.deepcopy(backbone) if isinstance(backbone, nn.Module) else backbone()
         if not isinstance(net, nn.Module):
             raise InputError(f"`backbone` must give a torch module, not {type(net).__name__}.")
+        for name in ("channels", "strides", "pixel_means", "pixel_stds"):  # copying a traced module drops them
+            if isinstance(backbone, nn.Module) and hasattr(backbone, name) and not hasattr(net, name):
+                setattr(net, name, getattr(backbone, name))
         is_timms = hasattr(getattr(net, "feature_info", None), "reduction")
         net = net.to("cpu", torch.float32)
         adapted = TimmBackbone(net).fitted() if is_timms else AdaptedBackbone(net).checked()

@@ -1,19 +1,51 @@
-"""Borrowing PyTorch's global random generator, from which layers draw their first weights."""
+"""Making random draws repeatable without disturbing the program that called us."""
 
+import os
+import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
-_GENERATOR = threading.RLock()
+_INITIALISERS = (torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_)
+_LOCKS: "dict[int, threading.RLock]" = {}  # by process, since a forked worker may inherit one that is held
+
+
+class InitialisingFrom(TorchFunctionMode):
+    """Within, this thread's layers draw their first weights from a private generator.
+
+    With no `seed` they are left uninitialised, which saves time when they are about to be loaded.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        super().__init__()
+        self.generator = None if seed is None else torch.Generator().manual_seed(seed)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _INITIALISERS:
+            return func(*args, **kwargs or {})
+        return self.generator and func(*args, **kwargs | {"generator": kwargs.get("generator") or self.generator})
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Within, PyTorch's global generator starts from `seed`, on the CPU and on a GPU `device`. Then it is put back."""
+    """For other people's code, which draws from the global generators of PyTorch, NumPy and `random`.
+
+    Within, they start from `seed`, and so does that of a GPU `device`. Afterwards they are put back.
+    """
     gpus = [device.index] if device is not None and device.type == "cuda" else []
-    with _GENERATOR, torch.random.fork_rng(devices=gpus):
+    with _LOCKS.setdefault(os.getpid(), threading.RLock()), torch.random.fork_rng(devices=gpus):
+        of_python, of_numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
         for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
             generator.manual_seed(seed)
-        yield
+        random.seed(seed)
+        np.random.seed(seed % 2**32)  # noqa: NPY002
+        try:
+            yield
+        finally:
+            random.setstate(of_python)
+            np.random.set_state(of_numpy)  # noqa: NPY002

@@ -9,6 +9,8 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from rcnn_cli.messages import InputError
+
 _CUDA_FLAGS = (
     (torch.backends.cudnn, "enabled", True),
     (torch.backends.cudnn, "deterministic", True),
@@ -25,6 +27,8 @@ _HEADROOM = 256 << 20  # bytes, for what CUDA allocates behind PyTorch's back
 @contextmanager
 def default_modes() -> Iterator[None]:
     """Set aside the calling thread's autocast, inference mode and default device, which the model does not expect."""
+    if torch.get_default_dtype() != torch.float32:  # it is the whole process's, so it cannot be set aside
+        raise InputError("rcnn needs PyTorch's default type to be float32: torch.set_default_dtype(torch.float32)")
     has_gradients, is_on_cpu = torch.is_grad_enabled(), torch.get_default_device().type == "cpu"
     with (
         torch._C._DisableAutocast(),  # for every kind of device

@@ -16,10 +16,11 @@ from rcnn_cli.data.splits.of_run import fingerprints, has_split
 from rcnn_cli.data.splits.split_file import SPLIT, read_split
 from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError, counted, first_few, log
+from rcnn_cli.model.detector import Detector
 from rcnn_cli.training.run_folder import Record, RunFolder, Snapshot
 from rcnn_cli.weights.checkpoint import PLACES
 from rcnn_cli.weights.load_detector import starting_weights
-from rcnn_cli.weights.types import Weights
+from rcnn_cli.weights.types import Tensors, Weights
 
 # What may differ when a run is resumed. Data is compared by its content, so it may have moved.
 _FREE = (
@@ -44,6 +45,20 @@ def require_same_code(about: Record, own_code: dict[str, str], folder: RunFolder
         raise InputError(
             f"{folder.path} holds another run: {listed}.\nTo resume it, pass the same to `rcnn_cli.train`. "
             "Or give another folder."
+        )
+
+
+def layout_of(tensors: Tensors) -> str:
+    """Return a checksum of the names and shapes of a model's tensors."""
+    shapes = sorted((name.removeprefix("model."), list(tensor.shape)) for name, tensor in tensors.items())
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
+
+
+def require_same_layers(about: Record, model: Detector, folder: RunFolder) -> None:
+    """Refuse parts from Python that have the run's names but other layers, as any two `nn.Sequential` may."""
+    if layout_of(model.state_dict()) != about["own_layout"]:
+        raise InputError(
+            f"{folder.path} holds another run: its backbone or detector had other layers. Give another folder."
         )
 
 

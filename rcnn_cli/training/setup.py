@@ -78,9 +78,12 @@ def prepare(request: Request, folder: RunFolder, own: OwnCode) -> Job | Record:
         weights = starting_weights(asked)
         job = _new_job(request, weights, folder, own)
         about = resume.identity(asked, job.data, weights, own.names())
+        about |= {"own_layout": resume.layout_of(job.start.tensors)} if own.parts.names() else {}
     else:
         resume.require_same_code(about, own.names(), folder)
         config, data = resume.resumed(request, about, folder)
+        if "own_layout" in about:
+            resume.require_same_layers(about, build_detector(config, own.parts), folder)
         if resume.is_finished(config, about, folder):
             return dict(about["result"], weights=str(folder.path / BEST))
         folder.keep_config_unless(to_yaml(build(about["config"])))

@@ -29,6 +29,7 @@ from rcnn_cli.training.run_folder import Record, Snapshot, iterations_done
 from rcnn_cli.training.setup import Job
 from rcnn_cli.training.signals import StopRequest
 from rcnn_cli.training.step import ControlFlags, Step
+from rcnn_cli.weights.checkpoint import on_host
 from rcnn_cli.weights.types import Tensors
 
 _MOST_OVERFLOWS = 30  # in a row; by then the loss scale is a billionth of what it was
@@ -84,7 +85,10 @@ class Trainer:
                 self._evaluate()
             if not self._is_over():
                 self._iterate()
-        return self.logger.finish(self.step.model, self.line, self.scoring) if self.process_group.is_main else None
+        result = self.logger.finish(self.step.model, self.line, self.scoring) if self.process_group.is_main else None
+        if self.stop():  # too late to save any work, but the caller must not go on to its next run
+            raise KeyboardInterrupt
+        return result
 
     def _iterate(self) -> None:
         """Take the remaining steps, and save, evaluate or stop between them."""
@@ -178,6 +182,11 @@ class Trainer:
 
     def _evaluate(self) -> None:
         model, val = self.step.model, self.job.data.val
+        if self.job.own.parts.names() and self.process_group.size > 1:
+            # A user's batch norm has other statistics in each process, and it is rank 0's that are saved.
+            buffers = dict(model.named_buffers())
+            for name, value in self.process_group.broadcast(on_host(buffers)).items():
+                buffers[name].copy_(value)
         scores = evaluate(model, val, self.scoring, self.process_group, should_stop=self.stop)
         if self.process_group.is_main:
             loss = validation_loss(model, val, self.runtime, self.job.own.load_example)

@@ -121,13 +121,16 @@ def _refuse_misfits(weights: Weights, own: Tensors, given: Tensors, needed: list
             misfits.append(f"{name} is missing")
         elif given[name].shape != own[name].shape:
             misfits.append(f"{name} is {list(given[name].shape)}, not {list(own[name].shape)}")
-        elif not torch.isfinite(given[name]).all():
+        elif not (given[name].isfinite().all() or torch.equal(given[name], own[name])):  # as an attention mask is
             misfits.append(f"{name} is not finite")
     if misfits := misfits + [f"{name} has no place" for name in extra]:
         raise InputError(f"{weights.source} does not fit the model: {first_few(misfits)}.\n{_advice(weights, misfits)}")
 
 
 def _advice(weights: Weights, misfits: list[str]) -> str:
+    if weights.own_parts:
+        parts = first_few([f"{role}={name}" for role, name in weights.own_parts.items()])
+        return f"It was trained from Python with {parts}. Pass the same."
     if misfits[0].startswith("body.") and "body.res2.0.convs.1.weight" in weights.tensors:
         overrides = " ".join(f"{name} {value}" for name, value in body_settings(weights.tensors).items())
         return f"Its body looks like {overrides}."

@@ -3,7 +3,7 @@
 from rcnn_cli.config.architectures import body_of
 from rcnn_cli.config.merge import Request
 from rcnn_cli.config.schema import Config
-from rcnn_cli.messages import InputError, first_few
+from rcnn_cli.messages import InputError, first_few, log
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.own_parts import NO_OWN_PARTS, OwnParts
@@ -33,6 +33,9 @@ def loaded_model(weights: Weights, request: Request, own: OwnParts = NO_OWN_PART
             f"{weights.source} was trained with {first_few(lacking)}, and weights hold no code. "
             "Pass the same to `rcnn_cli.load` or `rcnn_cli.evaluate`."
         )
+    for role, name in weights.own_parts.items():
+        if own.names()[role] != name:  # it may have been renamed, or changed on purpose
+            log.warning(f"{weights.source} was trained with the {role} {name}, and is run with {own.names()[role]}.")
     model = build_detector(for_inference(request, weights), own, initialise=False)
     load_whole(model, weights)
     return model

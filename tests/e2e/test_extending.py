@@ -1,8 +1,11 @@
 """The backbone, head and augmentation of docs/extending.md, in real runs."""
 
+import os
 import signal
+import sys
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -10,6 +13,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import rcnn_cli
+from rcnn_cli.messages import log
 from rcnn_cli.training.logger import RunLogger
 from tests.manual import blocks, extensions
 from tests.support import ROOT, log_of
@@ -105,3 +109,39 @@ def test_the_examples_learn():
     losses = [line["loss_iou"] for line in log_of(run.folder)]
     assert run.metrics["bbox"]["AP50"] > 0.6
     assert np.mean(losses[-50:]) < np.mean(losses[50:100])
+
+
+class WithNorms(rcnn_cli.FasterRcnn):
+    """One batch norm learns, and one is kept frozen. Each process notes the statistics that it detects with."""
+
+    def __init__(self, **parts):
+        super().__init__(**parts)
+        self.learning, self.frozen = torch.nn.BatchNorm2d(32), torch.nn.BatchNorm2d(32).eval()
+        self.register_buffer("attention_mask", torch.full((3, 3), -torch.inf).triu(1))
+
+    def roi_losses(self, pyramid, sampled, batch):
+        loss = self.frozen(self.learning(pyramid.maps[0])).square().mean()
+        return super().roi_losses(pyramid, sampled, batch) | {"loss_norms": loss}
+
+    def detect(self, batch):
+        torch.save(self.learning.running_mean, f"mean_{os.getpid()}.pt")
+        return super().detect(batch)
+
+
+def test_every_process_scores_the_saved_statistics_and_a_frozen_layer_stays_so(shapes, caplog, monkeypatch):
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    run = train(shapes, "run", {"TEST.EVAL_COUNT": 2}, backbone=None, detector=WithNorms, processes=2)
+    saved = load_file(run.folder / "model_final.safetensors")
+    assert [torch.equal(torch.load(path), saved["learning.running_mean"]) for path in Path().glob("mean_*")] == [
+        True
+    ] * 2
+    assert (saved["learning.num_batches_tracked"], saved["frozen.num_batches_tracked"]) == (6, 0)
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    rcnn_cli.load(run, detector=type("Renamed", (WithNorms,), {}))
+    assert "with the detector WithNorms, and is run with Renamed" in caplog.text
+
+
+def test_a_class_of_the_same_name_with_other_layers_does_not_get_the_runs_result(run, shapes):
+    wider = type("PlainNet", (OWN["backbone"],), {"channels": (32, 64, 96, 256)})
+    with pytest.raises(rcnn_cli.InputError, match="had other layers"):
+        train(shapes, run.folder, backbone=wider)

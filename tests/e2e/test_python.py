@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -121,6 +122,7 @@ def test_the_training_split_of_one_file_is_what_the_run_trained_on(shapes):
     [
         ({"overrides": {"SOLVER.EPOCH": 2}}, "Did you mean SOLVER.EPOCHS"),
         ({"data": "nowhere"}, "nowhere does not exist"),
+        ({"data": []}, "names no data"),
         ({"precision": "int8"}, "auto, fp32, bf16 or fp16"),
         ({"exif": "sideways"}, "EXIF must be one of"),
         ({"processes": 0}, "at least 1"),
@@ -134,3 +136,20 @@ def test_the_training_split_of_one_file_is_what_the_run_trained_on(shapes):
 def test_a_bad_argument_is_named(arguments, said, shapes):
     with pytest.raises(rcnn_cli.InputError, match=said):
         rcnn_cli.train(**{"data": shapes, "cfg": "demo", "output": "run"} | arguments)
+
+
+def test_an_interruption_after_the_last_step_is_not_swallowed(shapes, monkeypatch):
+    finish = RunLogger.finish
+    monkeypatch.setattr(RunLogger, "finish", lambda *given: signal.raise_signal(signal.SIGINT) or finish(*given))
+    with pytest.raises(KeyboardInterrupt):
+        train(shapes)
+    assert load("run/run.json")["result"]["iterations"] == 4
+
+
+def test_numpys_numbers_and_a_run_serve_as_arguments(shapes):
+    overrides = {"SOLVER.MAX_ITER": np.int64(1), "SOLVER.BASE_LR": np.float64(0.5), "TRAIN.SCALES": np.array([64, 96])}
+    run = rcnn_cli.train(shapes, "demo", "run", overrides)
+    config = rcnn_cli.load(run).config
+    assert (config.SOLVER.BASE_LR, config.TRAIN.SCALES) == (0.5, (64, 96))
+    assert rcnn_cli.evaluate(run, threshold=np.float32(0.25))["bbox"]["threshold"] == 0.25
+    assert rcnn_cli.evaluate(run, shapes / "val.json", "train")["images"] == 6  # a file that it did not split

@@ -109,3 +109,16 @@ def test_a_stream_takes_no_frame_early_and_keeps_their_order(batch_size):
         assert len(taken) == (count // batch_size + 1) * batch_size
         expected = detector.predict(photograph(count % 2 * 60 + 30 + count, 40), 0)[0]
         assert_array_equal(found.boxes, expected.boxes)
+
+
+def test_a_stream_takes_batches_and_gives_what_it_took_before_its_source_failed():
+    def frames():
+        yield torch.zeros(3, 3, 40, 50)
+        raise OSError("unplugged")
+
+    stream = load(untrained(), "cpu").stream(frames(), 0, batch_size=2)
+    first, *others = itertools.islice(stream, 3)
+    assert [found.size for found in others] == [(50, 40)] * 2
+    assert [len(first[0][torch.tensor([is_kept])]) for is_kept in (False, True)] == [0, 1]
+    with pytest.raises(OSError, match="unplugged"):
+        next(stream)

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rcnn_cli.config.merge import build
 from rcnn_cli.config.parse import read_layers, shipped_configs
 from rcnn_cli.model.build import anchor_rules, build_detector
+from rcnn_cli.model.layers import Conv
 from rcnn_cli.model.rpn.targets import rpn_targets
 from rcnn_cli.ops.fast import conv_winograd
 from rcnn_cli.runtime.device import Runtime
@@ -172,3 +173,9 @@ def test_freezing(setting, last_frozen):
     weights = dict(build_detector(demo_config(setting)).named_parameters())
     count = max(place for place, name in enumerate(weights) if name.startswith(last_frozen)) + 1
     assert [weight.requires_grad for weight in weights.values()] == [False] * count + [True] * (len(weights) - count)
+
+
+def test_the_first_weights_do_not_depend_on_who_else_draws_meanwhile(monkeypatch):
+    expected, init = build_detector(demo_config()).state_dict(), Conv.__init__
+    monkeypatch.setattr(Conv, "__init__", lambda *given, **named: (torch.rand(3), init(*given, **named))[1])
+    assert_close(build_detector(demo_config()).state_dict(), expected, atol=0, rtol=0)

@@ -88,7 +88,8 @@ def tidy(boxes: Array, size: Array, offset: int) -> Array:
 def distinct(boxes: Array, scale: float | Array, offset: int) -> Array:
     """Drop each box whose corners, once scaled and rounded, equal those of an earlier box."""
     rounded = ((boxes - [0, 0, offset, offset]) * scale).round() + 0.0
-    return boxes[np.sort(np.unique(rounded, axis=0, return_index=True)[1])]
+    firsts: Array = np.sort(np.unique(rounded, axis=0, return_index=True)[1])
+    return boxes[firsts]
 
 
 def outside_crowds(boxes: Array, crowds: Array, threshold: float) -> Array:

@@ -15,6 +15,7 @@ from rcnn_cli.data.loading.examples import Example, SampleSpec, decode, example_
 from rcnn_cli.data.loading.transforms import Transform, resize_transform
 from rcnn_cli.data.segmentation import Polygons, Rle, as_rle, parse_mask, small_masks
 from rcnn_cli.messages import RunError
+from rcnn_cli.model.seeding import seeded
 
 
 @dataclass
@@ -37,7 +38,8 @@ def augmented_example(augment: Augment, dataset: Dataset, sample: SampleSpec, co
     given = _labelled_image(dataset, sample.image, config)
     planned = sample.transform(given.image.shape[1::-1], config)
     try:
-        changed = _checked(augment(given, np.random.default_rng([sample.seed, 4])), config)
+        with seeded(sample.seed):  # torchvision's transforms, for one, take no generator
+            changed = _checked(augment(given, np.random.default_rng([sample.seed, 4])), config)
     except Exception as error:  # it is not our code, and its traceback has to cross from a worker
         raise RunError(f"`augment` failed on {given.file_name}.\n{traceback.format_exc()}") from error
     image = Image.fromarray(changed.image)

@@ -39,6 +39,8 @@ def validation_file(folder: Path) -> Path | None:
 
 
 def file_for_testing(folder: Path) -> Path:
+    if split_named(folder.absolute().name) == "test" and "test" not in _by_role(folder):  # it is the split itself
+        return training_file(folder)
     if not (files := _by_role(folder).get("test")):
         raise InputError(f"{folder} has no test split, such as a test.json. Name the json to score with --data.")
     return _the_one(files, folder, "--data")

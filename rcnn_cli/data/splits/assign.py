@@ -207,7 +207,10 @@ def _trained_on(
     if not config.TRAIN.DATASETS:
         raise InputError(NO_DATA)
     whole = union([read(config, "TRAIN", index, findings) for index in range(len(config.TRAIN.DATASETS))])
-    if absolute_data_paths(config)["TEST.DATASETS"]:
+    is_other_file = (
+        data and not any(expand_home(path).is_dir() for path in data) and not (own and own.describes(whole.images))
+    )
+    if is_other_file or absolute_data_paths(config)["TEST.DATASETS"]:
         return ScoredSet(TRAINED_ON, whole)
     held_out = _held_out_set(whole, own, False, Findings())
     return held_out._replace(name=TRAINED_ON, held=None if held_out.held is None else ~held_out.held)

@@ -42,10 +42,10 @@ class AdaptedBackbone(Backbone):
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.name = net, type(net).__name__
         self.channels, self.strides = self._declared()
-        self.pixel_means = tuple(getattr(net, "pixel_means", RGB_MEANS))
-        self.pixel_stds = tuple(getattr(net, "pixel_stds", RGB_STDS))
+        self.pixel_means = tuple(map(float, getattr(net, "pixel_means", RGB_MEANS)))
+        self.pixel_stds = tuple(map(float, getattr(net, "pixel_stds", RGB_STDS)))
         self.train()
 
     def _declared(self) -> tuple[Sequence[int], Sequence[int]]:
@@ -88,20 +88,19 @@ class AdaptedBackbone(Backbone):
     def checked(self) -> Self:
         """Refuse a network whose maps are not as it declares, since its boxes would then be misplaced."""
         height, width = PROBE_SIZE
-        name = type(self.net).__name__
         try:
             with torch.no_grad():
                 found = [tuple(level.shape[1:]) for level in self.eval()(torch.zeros(1, 3, height, width))]
         except Exception as error:  # it is not our code, and may raise anything
             raise InputError(
-                f"The backbone {name} fails on an image of {width}x{height}: {first_line(error)}"
+                f"The backbone {self.name} fails on an image of {width}x{height}: {first_line(error)}"
             ) from error
         finally:
             self.train()
         declared = [(count, *map_size(PROBE_SIZE, stride)) for count, stride in zip(self.channels, self.strides)]
         if found != declared or len(self.channels) != len(self.strides):
             raise InputError(
-                f"By its channels and strides, the backbone {name} should turn an image of {width}x{height} into maps "
-                f"of {declared} (channels, height, width), but it gives {found}."
+                f"By its channels and strides, the backbone {self.name} should turn an image of {width}x{height} "
+                f"into maps of {declared} (channels, height, width), but it gives {found}."
             )
         return self

@@ -22,6 +22,7 @@ class TimmBackbone(AdaptedBackbone):
 
     def __init__(self, net: Any) -> None:
         super().__init__(net)
+        self.name = net.pretrained_cfg.get("architecture", self.name)  # most have one class, FeatureListNet
         self.pixel_means, self.pixel_stds = (
             tuple(round(255 * value, 4) for value in net.pretrained_cfg[key]) for key in ("mean", "std")
         )

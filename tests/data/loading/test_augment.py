@@ -1,9 +1,11 @@
 """A user's augmentation function: what it is given, and what becomes of what it returns."""
 
+import random
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 
 from rcnn_cli.data.checks.findings import Findings
@@ -83,3 +85,20 @@ def test_the_draws_follow_the_samples_seed(data):
 def test_what_does_not_fit_together_is_refused_with_the_images_name(name, value, said, data):
     with pytest.raises(RunError, match=rf"(?s)failed on p1\.png.*{said}"):
         example_after(lambda sample: setattr(sample, name, value), data)
+
+
+def test_the_global_generators_follow_it_too_and_are_put_back(data):
+    def draw(*_):
+        return [torch.rand(()).item(), np.random.random(), random.random()]  # noqa: NPY002
+
+    def state():
+        return torch.get_rng_state().tolist(), np.random.get_state()[2], random.getstate()  # noqa: NPY002
+
+    draws = []
+    for seed in (1, 2, 1):
+        draw()
+        before = state()
+        example_after(lambda _: draws.append(draw()), data, SPEC._replace(seed=seed))
+        assert state() == before
+    assert draws[0] == draws[2]
+    assert all(map(float.__ne__, draws[0], draws[1]))

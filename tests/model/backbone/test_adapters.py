@@ -133,3 +133,11 @@ def test_only_plain_resnets_load_into_our_own():
         "nf_resnet50",
     ]
     assert [timm_name_of(f"hf://timm/{name}") for name in names] == ["", "", *names[2:]]
+
+
+def test_a_traced_module_keeps_what_it_declares_and_timms_go_by_their_architecture():
+    traced = torch.fx.symbolic_trace(Pooled())
+    traced.channels, traced.strides, traced.pixel_means = [8] * 4, (4, 8, 16, 32), torch.tensor([7, 8, 9])
+    assert own_parts(traced, None, seed=0).backbone.preprocessing()["PIXEL_MEANS"] == (7, 8, 9)
+    net = timm.create_model("test_convnext", features_only=True)
+    assert own_parts(net, None, seed=0).names() == {"backbone": "test_convnext"}
