@@ -132,7 +132,8 @@ def theirs(options, work, examples, tuned):
     device = options.device
     pictures = [torch.from_numpy(example.pixels).to(device).permute(2, 0, 1).contiguous() / 255 for example in examples]
     targets = [
-        {name: torch.from_numpy(getattr(each, name)).to(device) for name in ("boxes", "labels")} for each in examples
+        {name: torch.from_numpy(getattr(each, f"gt_{name}")).to(device) for name in ("boxes", "labels")}
+        for each in examples
     ]
     for target in targets if options.model == "mask" else ():
         target["masks"] = torch.ones(OBJECTS, *options.size[::-1], dtype=torch.uint8, device=device)

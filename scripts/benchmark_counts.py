@@ -96,7 +96,7 @@ def count_step(name, objects):
     config, runtime = build(*read_layers(name), {"MODEL.NUM_CLASSES": 81}), start_runtime(Hardware("cuda"))
     to = resize_transform(np.array([640, 384]), 800, 1333, config.conventions.resize)
     examples = examples_of((640, 384), config.batch_size, int(objects))
-    host_batch = collate([each._replace(is_resized=False, fit=to) for each in examples], (1344, 800))
+    host_batch = collate([each._replace(is_resized=False, transform=to) for each in examples], (1344, 800))
     to_device, step = runtime.to_device(config), Step(build_detector(config, initialise=False), runtime, ProcessGroup())
     start = stand_in.counts()
     step(to_device(host_batch), 0)

@@ -1,6 +1,7 @@
 """Capturing, replaying and memory, on the stand-in as an 8 GB card. test_gpu.py checks the values."""
 
 import gc
+import importlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -18,7 +19,7 @@ from rcnn_cli.runtime.device import Hardware, start_runtime
 from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.training.step import Step
 from tests import stand_in
-from tests.support import batch_of, demo_config, random_batch, random_example
+from tests.support import ROOT, batch_of, demo_config, random_batch, random_example
 from tests.untrained import untrained
 
 pytestmark = pytest.mark.stand_in
@@ -173,3 +174,9 @@ def test_on_windows_a_command_is_held_to_the_memory_that_is_free(system, release
             torch.empty(4 * GIB, dtype=torch.uint8, device=CARD)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_the_benchmark_counts_a_step(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    inside, outside, waits, *_ = importlib.import_module("benchmark_counts").count_step("demo", 7)
+    assert (inside > 10 * outside > 0, waits) == (True, 0)
