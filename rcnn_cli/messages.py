@@ -55,7 +55,7 @@ def log_to_terminal() -> None:
     _show_log()
     # Pillow warns of damaged tags and of large images, for which we have checks of our own.
     warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin)$")
-    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")  # the one kernel that depends on it sets it itself
+    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")  # the kernels that depend on it choose for themselves
 
 
 def _show_log() -> None:
