@@ -69,7 +69,8 @@ def state():
         "logging": (log.level, log.handlers[:], log.propagate, logging.root.handlers[:]),
         "warnings": warnings.filters[:],
         "torch": (torch.get_num_threads(), torch.is_grad_enabled(), torch.distributed.is_initialized()),
-        "process": (dict(os.environ), os.getcwd(), gc.get_freeze_count(), multiprocessing.active_children()),
+        "process": (dict(os.environ), os.getcwd(), gc.isenabled(), multiprocessing.active_children()),
+        "frozen": gc.get_freeze_count() > 5000,  # the interpreter may keep a few objects there itself
         "start method": multiprocessing.get_start_method(allow_none=True),
     }
 

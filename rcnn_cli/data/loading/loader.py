@@ -63,7 +63,7 @@ def _in_processes(maker: _BatchMaker, specs: Iterable[BatchSpec], workers: int) 
         sampler=asked,
         num_workers=workers,
         collate_fn=_WorkerResult,
-        worker_init_fn=_follow_parent,
+        worker_init_fn=_start_worker,
         prefetch_factor=_AHEAD,
         multiprocessing_context="fork",  # they share the data set
         generator=torch.Generator(),
@@ -88,13 +88,13 @@ def _in_processes(maker: _BatchMaker, specs: Iterable[BatchSpec], workers: int) 
 @contextmanager
 def _forking() -> Iterator[None]:
     """Around the start of the workers. It leaves the process's garbage collector and signal handlers as they were."""
-    was_frozen, handler = gc.get_freeze_count(), signal.getsignal(signal.SIGCHLD)
-    gc.freeze()  # or a forked worker might collect its parent's garbage, and free a GPU's memory that it cannot reach
+    was_collecting, handler = gc.isenabled(), signal.getsignal(signal.SIGCHLD)
+    gc.disable()  # until each worker has frozen what it inherits
     try:
         yield
     finally:
-        if not was_frozen:
-            gc.unfreeze()
+        if was_collecting:
+            gc.enable()
         # PyTorch's handler reports a dead worker wherever the main thread is, which could be halfway through an update.
         if signal.getsignal(signal.SIGCHLD) != handler:
             signal.signal(signal.SIGCHLD, handler or signal.SIG_DFL)
@@ -121,10 +121,12 @@ class _WorkerResult:
         return self.content._replace(images=self.content.images or list(map(torch.from_numpy, self.arrays)))
 
 
-def _follow_parent(_: int) -> None:
+def _start_worker(_: int) -> None:
     """Leave signals from the terminal to the parent, which has a state to save, and end when it does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.setpgrp()
+    gc.freeze()  # or it might collect its parent's garbage, and free a GPU's memory that it cannot reach
+    gc.enable()
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():
