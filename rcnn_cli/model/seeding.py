@@ -28,7 +28,10 @@ class InitialisingFrom(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _INITIALISERS:
             return func(*args, **kwargs or {})
-        return self.generator and func(*args, **kwargs | {"generator": kwargs.get("generator") or self.generator})
+        if self.generator is None:
+            return None
+        is_ours = kwargs["tensor"].is_cpu and not kwargs.get("generator")
+        return func(*args, **kwargs | ({"generator": self.generator} if is_ours else {}))
 
 
 @contextmanager

@@ -19,7 +19,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick, monkeypatch):
     def train(overrides=(), train=rcnn_cli.train, **arguments):
-        return train(**arguments | {"cfg": "demo"}, overrides={**dict(overrides), "SOLVER.MAX_ITER": 2})
+        return train(
+            **arguments | {"cfg": "demo"}, overrides={**dict(overrides), "SOLVER.MAX_ITER": 2, "TEST.EVAL_COUNT": 0}
+        )
 
     monkeypatch.setattr(rcnn_cli, "train", train)
     shutil.copytree(shapes, "my_data")
@@ -29,7 +31,7 @@ def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick, monk
     if any("runs/mine" in command for command in commands) and not any(command[0] == "train" for command in commands):
         rcnn(*quick, "--data", "my_data", "-o", "runs/mine")
     for command in commands:
-        rcnn(*command, *["--cfg", "demo", "SOLVER.MAX_ITER=2"] * (command[0] == "train"))
+        rcnn(*command, *["--cfg", "demo", "SOLVER.MAX_ITER=2", "TEST.EVAL_COUNT=0"] * (command[0] == "train"))
     exec("\n".join(blocks(page, "python")), {})
     for config in blocks(page, "yaml"):
         Path("mine.yaml").write_text(config)

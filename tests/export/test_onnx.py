@@ -34,7 +34,9 @@ from tests.untrained import untrained
 )
 def test_onnx_agrees_on_other_sizes_and_on_nothing(kind, conventions, rcnn):
     runtime = pytest.importorskip("onnxruntime")
-    coarse = {"FPN.RPN_MAX_LEVEL": 6} if kind == "mask" else {}  # a level whose size is rounded up
+    # P6 has a size that is rounded up. The time to trace grows with the number of levels.
+    levels = {"FPN.RPN_MIN_LEVEL": 4, "FPN.RPN_MAX_LEVEL": 6, "FPN.ROI_MIN_LEVEL": 4, "FPN.ROI_MAX_LEVEL": 5}
+    coarse = levels | {"FPN.ROI_CANONICAL_SCALE": 24} if kind == "mask" else {}
     model = untrained(
         kind,
         coarse,

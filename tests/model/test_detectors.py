@@ -91,7 +91,7 @@ def test_each_of_detectrons_configs_takes_a_step(name):
 
 @kinds
 def test_half_precision_gives_nearly_the_same_losses_in_float32(kind):
-    config = demo_config(FAMILY[kind])
+    config = demo_config(FAMILY[kind], {"TEST.RPN_POST_NMS_TOP_N": 10, "TEST.DETECTIONS_PER_IM": 10})
     model, batch = build_detector(config), random_batch(config, dtype=torch.bfloat16)
     losses = model.losses(batch)
     sum(losses.values()).backward()

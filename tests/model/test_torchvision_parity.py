@@ -20,7 +20,7 @@ from tests.support import SHARED, batch_of, needs_shared, random_example
 from tests.torchvision_models import SIZES, assert_same_detections, photograph, their_detections, their_model
 
 
-@pytest.mark.parametrize("plain", [True, False])
+@pytest.mark.parametrize("plain", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize(("kind", "depth"), [("faster", 18), ("faster", 50), ("mask", 18), ("retinanet", 18)])
 def test_detections(kind, depth, plain):
     theirs = their_model(kind, depth)

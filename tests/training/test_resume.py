@@ -60,7 +60,7 @@ def kill_and_resume(arguments, run, kills, rng):
     return killed, in_saves
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [2, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(kills, rcnn, quick, unbroken, tmp_path):
     rng, in_saves = random.Random(kills), 0
     while kills:

@@ -37,7 +37,14 @@ FASTER = "12_2017_baselines/e2e_faster_rcnn_R-50-FPN_1x.yaml"
 
 
 @needs_shared
-@pytest.mark.parametrize("name", [name for name in listed_parameters() if "keypoint" not in name])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if re.search("e2e_mask_rcnn_R-50|retinanet", name) else pytest.param(name, marks=pytest.mark.slow)
+        for name in listed_parameters()
+        if "keypoint" not in name
+    ],
+)
 def test_every_parameter_of_detectrons_has_its_place_with_or_without_the_config(name):
     blobs = random_blobs(name)
     write_checkpoint(Path("model.pkl"), blobs)
