@@ -70,6 +70,11 @@ FAMILY = {
 }
 
 
+def slow_but(quick, cases):
+    """`cases` as parameters, of which only those in `quick` run without `-m slow`."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def words(settings):
     return [f"{name}={value}" for name, value in settings.items()]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import FAMILY, GOLDEN, MASKS, SHARED, log_of, needs_shared, words
+from tests.support import FAMILY, GOLDEN, MASKS, SHARED, log_of, needs_shared, slow_but, words
 
 SMALL = {
     "TRAIN.SCALES": 240,
@@ -52,7 +52,7 @@ def train(rcnn, kind, *arguments):
     return rcnn("train", "--cfg", "demo", "-o", kind, "--json", *arguments, *words(FAMILY[kind])).json["metrics"]
 
 
-@pytest.mark.parametrize("kind", FAMILY)
+@pytest.mark.parametrize("kind", slow_but(["mask", "fast", "retinanet"], FAMILY))  # `fast` trains an RPN too
 def test_each_kind_trains_evaluates_inspects_and_dumps(kind, rcnn, shapes):
     metrics = train(rcnn, kind, "--data", shapes, "SOLVER.MAX_ITER=2", "TEST.EVAL_COUNT=0", "TEST.DETECTIONS_PER_IM=10")
     tasks = {"proposals"} if "rpn" in kind else {"bbox", "segm"} if "mask" in kind else {"bbox"}

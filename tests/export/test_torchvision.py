@@ -11,10 +11,13 @@ from rcnn_cli.weights.checkpoint import describe, on_host, write_tensors
 from rcnn_cli.weights.load_detector import loaded_model
 from rcnn_cli.weights.read import read_weights
 from rcnn_cli.weights.types import Classes
+from tests.support import slow_but
 from tests.torchvision_models import SIZES, assert_same_detections, photograph, their_detections, their_model
 
 
-@pytest.mark.parametrize("kind", ["faster", "mask", "retinanet", "faster with one box"])
+@pytest.mark.parametrize(
+    "kind", slow_but(["mask", "retinanet"], ["faster", "mask", "retinanet", "faster with one box"])
+)
 def test_an_exported_state_dict_gives_our_detections_in_torchvision(kind, rcnn):
     state = their_model(kind.split()[0], 18).state_dict()
     state |= {

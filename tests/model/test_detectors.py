@@ -19,7 +19,17 @@ from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.runtime.fast_paths import kernels_with
 from rcnn_cli.structures import map_tensors
 from rcnn_cli.training.step import Step
-from tests.support import CPU, FAMILY, GOLDEN, batch_of, demo_config, needs_shared, random_batch, random_example
+from tests.support import (
+    CPU,
+    FAMILY,
+    GOLDEN,
+    batch_of,
+    demo_config,
+    needs_shared,
+    random_batch,
+    random_example,
+    slow_but,
+)
 
 META = torch.device("meta")
 kinds = pytest.mark.parametrize("kind", FAMILY)
@@ -89,7 +99,7 @@ def test_each_of_detectrons_configs_takes_a_step(name):
     run_on_meta(build(*read_layers(str(GOLDEN / "configs" / name)), {"TRAIN.SCALES": (128,)}))
 
 
-@kinds
+@pytest.mark.parametrize("kind", slow_but(["recipe", "mask", "fast", "rpn_c4", "retinanet"], FAMILY))
 def test_half_precision_gives_nearly_the_same_losses_in_float32(kind):
     config = demo_config(FAMILY[kind], {"TEST.RPN_POST_NMS_TOP_N": 10, "TEST.DETECTIONS_PER_IM": 10})
     model, batch = build_detector(config), random_batch(config, dtype=torch.bfloat16)

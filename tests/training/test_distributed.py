@@ -39,6 +39,7 @@ def test_two_processes_take_over_from_one_and_count_each_image_once(rcnn, quick,
     assert result["metrics"]["bbox"]["lost"] == rcnn("eval", "run", "--json").json["bbox"]["lost"]
 
 
+@pytest.mark.slow
 def test_under_torchrun_on_two_machines_with_more_processes_than_groups(rcnn, quick):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]

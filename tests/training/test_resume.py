@@ -74,7 +74,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(kills, rcnn, qui
     print(f"{in_saves} kills fell in a save")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_signal_saves_says_how_to_resume_and_leaves_no_worker(number, rcnn, quick, unbroken, tmp_path):
     with start(*quick, *LONGER, "TRAIN.SNAPSHOT_ITERS=1000", start_new_session=True) as process:
         wait_for(lambda: any(lines_in(run) > 3 for run in tmp_path.glob("runs/*")), process)

@@ -187,6 +187,7 @@ def test_the_kernels_agree_with_their_references_in_the_interpreter():
     assert "there is no GPU" not in ran.stdout
 
 
+@pytest.mark.slow
 def test_the_self_test_passes_what_works_and_goes_on_past_what_does_not(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     faults = run_checks(CPU, torch.float32, ("cudnn", "triton", "products"), {})
