@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import timm
 import torch
-import torchvision
+from torchvision.models.resnet import Bottleneck, ResNet
 
 from rcnn_cli import load, train
+from rcnn_cli.model.backbone.resnet import BLOCKS
 from rcnn_cli.runtime import self_test
 from rcnn_cli.runtime.device import Hardware, start_runtime
 from tests import stand_in
@@ -36,7 +37,11 @@ KINDS = FAMILY | {"resnet": FROZEN_NORMS, "resnext": FROZEN_NORMS | GROUPS}
 KINDS |= {
     name: {"MODEL.CONV_BODY": f"timm/{name}", "TRAIN.WEIGHTS": "body.pth"} for name in ("test_convnext", "test_vit")
 }
-BODIES = {"resnet": torchvision.models.resnet50, "resnext": torchvision.models.resnext50_32x4d}
+SHALLOW = (2, 2, 1, 1)  # blocks a stage; ResNet-50's others only repeat these
+BODIES = {
+    "resnet": partial(ResNet, Bottleneck, SHALLOW),
+    "resnext": partial(ResNet, Bottleneck, SHALLOW, groups=32, width_per_group=4),
+}
 BODIES |= {name: partial(timm.create_model, name) for name in ("test_convnext", "test_vit")}
 STEPS = 3
 
@@ -81,7 +86,8 @@ class Counted:
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_trains_evaluates_and_predicts_on_the_fast_path(kind, rcnn, data):
+def test_each_kind_trains_evaluates_and_predicts_on_the_fast_path(kind, rcnn, data, monkeypatch):
+    monkeypatch.setitem(BLOCKS, 50, SHALLOW)
     card, fast_paths = stand_in.machine().cards - 1, expected_fast_paths()
     device, has_proposals = ["--device", f"cuda:{card}"], kind in ("fast", "fast_mask")
     files = {"TRAIN.PROPOSAL_FILES": data / "train.pkl", "TEST.PROPOSAL_FILES": data / "val.pkl"}
