@@ -61,8 +61,8 @@ def read_legacy(file: BinaryIO, stand_in: Callable[[str], Any]) -> object:
     if set(keys) != set(storages):
         raise pickle.UnpicklingError("its tensors and their numbers do not match")
     for storage in map(storages.__getitem__, keys):
-        count, numbers = int.from_bytes(file.read(8), "little"), file.read(storage.nbytes)
-        if (count, len(numbers)) != (len(storage), storage.nbytes):
+        count, numbers = file.read(8), file.read(storage.nbytes)
+        if (count, len(numbers)) != (len(storage).to_bytes(8, "little"), storage.nbytes):
             raise pickle.UnpicklingError("a tensor lacks some of its numbers")
         storage.view(torch.uint8).numpy().data[:] = numbers
     return content

@@ -111,6 +111,13 @@ def test_the_format_before_zip_gives_every_type_and_view_and_is_refused_if_cut()
             read_torch(Path("a.pth"))
 
 
+def test_the_format_before_zip_is_refused_if_cut_in_the_length_of_an_empty_tensor():
+    torch.save(torch.ones(0), "a.pth", _use_new_zipfile_serialization=False)
+    Path("a.pth").write_bytes(Path("a.pth").read_bytes()[:-3])
+    with pytest.raises(InputError, match="cut off"):
+        read_torch(Path("a.pth"))
+
+
 def test_a_path_in_a_plain_pickle_is_read_as_text():
     Path("a.pkl").write_bytes(pickle.dumps({"out": Path("runs/a"), "ap": np.float32(0.5)}))
     assert read_pickle(Path("a.pkl")) == {"out": "runs/a", "ap": 0.5}
