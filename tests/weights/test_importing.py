@@ -30,20 +30,16 @@ from rcnn_cli.weights.read import read_weights
 from rcnn_cli.weights.resolve_config import with_weights
 from rcnn_cli.weights.types import Classes, Weights
 from tests.detectron_models import faster_rcnn_fpn, listed_parameters, random_blobs, write_checkpoint
-from tests.support import FAMILY, GOLDEN, demo_config, needs_shared, small_coco, write_coco
+from tests.support import FAMILY, GOLDEN, demo_config, needs_shared, slow_but, small_coco, write_coco
 from tests.torchvision_models import assert_same_detections, photograph, their_model
 
 FASTER = "12_2017_baselines/e2e_faster_rcnn_R-50-FPN_1x.yaml"
+LISTED = [name for name in listed_parameters() if "keypoint" not in name]
 
 
 @needs_shared
 @pytest.mark.parametrize(
-    "name",
-    [
-        name if re.search("e2e_mask_rcnn_R-50|retinanet", name) else pytest.param(name, marks=pytest.mark.slow)
-        for name in listed_parameters()
-        if "keypoint" not in name
-    ],
+    "name", slow_but([name for name in LISTED if re.search("e2e_mask_rcnn_R-50|retinanet", name)], LISTED)
 )
 def test_every_parameter_of_detectrons_has_its_place_with_or_without_the_config(name):
     blobs = random_blobs(name)
