@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from rcnn_cli.config.merge import Request
-    from rcnn_cli.data.loading.augment import Augment
+    from rcnn_cli.data.loading.own_augment import Augment
     from rcnn_cli.inference.predictor import Predictor
     from rcnn_cli.model.detector import Detector
     from rcnn_cli.runtime.device import Hardware

@@ -57,6 +57,7 @@ def _unread_key(name: str, default: object) -> Key:
 
 KEYS = dict(_leaves(Config())) | {name: _unread_key(name, default) for name, default in UNREAD.items()}
 SECTIONS = {key.rpartition(".")[0] for key in KEYS} - {""}
+NO_AUGMENTATION = {name: key.default for name, key in KEYS.items() if name.startswith("AUGMENT.")}
 
 
 def flatten(config: Config) -> Settings:

@@ -83,6 +83,12 @@ class FpnConfig(Section, frozen=True):
     ROI_MAX_LEVEL: Annotated[Level, about("Coarsest level to pool from.")] = 5
     ROI_CANONICAL_SCALE: Annotated[Positive, about("An RoI of this side goes to `ROI_CANONICAL_LEVEL`.")] = 224
     ROI_CANONICAL_LEVEL: Annotated[Level, about("See `ROI_CANONICAL_SCALE`.")] = 4
+    DETAIL_DIM: Annotated[
+        int,
+        Meta(ge=0, le=4096),
+        about("If not 0, a ViT's pyramid also reads the pixels, by convolutions that start with this many channels."),
+    ] = 0
+    DEEP_MAPS: Annotated[int, Meta(ge=1, le=4), about("How many of a ViT's last quarters its pyramid reads.")] = 1
     EXTRA_CONV_LEVELS: Annotated[bool, about("Make the levels above P5 by strided convolutions.")] = False
 
 
@@ -107,6 +113,12 @@ class BoxHeadConfig(Section, frozen=True):
     ROI_XFORM_SAMPLING_RATIO: Annotated[FewOrNone, about("Samples along each side of a bin; 0 for one a cell.")] = 0
     CONV_HEAD_DIM: Annotated[Channels, about("Channels of an `Xconv1fc` head's convolutions.")] = 256
     NUM_STACKED_CONVS: Annotated[Few, about("How many it has.")] = 4
+    CASCADE_IOUS: Annotated[
+        tuple[Overlap, ...],
+        Meta(max_length=8),
+        about("Cascade R-CNN: a further stage for each of these, which is the least IoU of its foreground."),
+    ] = ()
+    CASCADE_SHARES_HEAD: Annotated[bool, about("The stages are one head, run again on its own boxes.")] = False
 
 
 class MaskHeadConfig(Section, frozen=True):
@@ -140,6 +152,9 @@ class RetinaNetConfig(Section, frozen=True):
     POSITIVE_OVERLAP: Annotated[Overlap, about("An anchor with at least this IoU is positive.")] = 0.5
     NEGATIVE_OVERLAP: Annotated[Fraction, about("An anchor with less than this IoU is background.")] = 0.4
     NUM_CONVS: Annotated[FewOrNone, about("Convolutions in each tower.")] = 4
+    TOWER_INIT: Annotated[
+        Literal["GaussianFill", "MSRAFill"], about("How they start. The paper's Gaussian all but mutes them.")
+    ] = "GaussianFill"
     SHARE_CLS_BBOX_TOWER: Annotated[bool, about("Predict classes and boxes from one tower.")] = False
     CLASS_SPECIFIC_BBOX: Annotated[bool, about("Predict a box for each class.")] = False
     PRIOR_PROB: Annotated[float, Meta(gt=0, lt=1), about("The score that every class starts at.")] = 0.01

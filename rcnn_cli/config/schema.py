@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from rcnn_cli.config.conventions import CONVENTIONS, Conventions
 from rcnn_cli.config.fields import (
+    MOST_PIXELS,
     Count,
     Fraction,
     Images,
@@ -30,6 +31,7 @@ from rcnn_cli.config.model_schema import (
 )
 
 Exif = Literal["auto", "displayed", "stored", "stretched"]
+Zoom = Annotated[float, Meta(ge=1 / 16, le=4)]
 
 
 class SoftNmsConfig(Section, frozen=True):
@@ -95,6 +97,23 @@ class TrainConfig(Section, frozen=True):
     )
 
 
+class AugmentConfig(Section, frozen=True):
+    ZOOM: Annotated[
+        tuple[Zoom, Zoom], about("Each image is resized by a further factor between these, and cut to its usual size.")
+    ] = (1.0, 1.0)
+    CROP: Annotated[
+        int, Meta(ge=0, le=MOST_PIXELS), about("If not 0, it is cut to at most this on each side, around an object.")
+    ] = 0
+    MOSAIC: Annotated[Fraction, about("The share of examples that are made of four images' crops.")] = 0.0
+    COLOUR: Annotated[
+        Fraction, about("Random brightness, contrast, saturation and hue. At 1, the first three halve or double.")
+    ] = 0.0
+    VERTICAL_FLIPS: Annotated[bool, about("Turn half of the images upside down.")] = False
+    QUARTER_TURNS: Annotated[bool, about("Show them turned and mirrored in all ways, as suits a view from above.")] = (
+        False
+    )
+
+
 class TestConfig(Section, frozen=True):
     DATASETS: Annotated[tuple[str, ...], about("Validation data. Empty holds out a tenth of the training data.")] = ()
     WEIGHTS: Annotated[str, about("The model that `rcnn eval` scores when it is given none.")] = ""
@@ -127,6 +146,10 @@ class SolverConfig(Section, frozen=True):
     PATIENCE: Annotated[Natural, about("If not 0, stop once this many evaluations bring no better score.")] = 0
     BASE_LR: Annotated[Positive, about("Learning rate after warm-up.")] = 0.001
     BODY_LR_FACTOR: Annotated[Positive, about("Factor on it for the body.")] = 1.0
+    LAYER_DECAY: Annotated[Overlap, about("Each block of the body learns at this times the next one's rate.")] = 1.0
+    EMA_DECAY: Annotated[
+        float, Meta(ge=0, lt=1), about("If not 0, score and keep a moving average of the weights, with this decay.")
+    ] = 0.0
     CLIP_NORM: Annotated[NonNegative, about("If not 0, a longer gradient is scaled down to this length.")] = 0.0
     LR_POLICY: Annotated[
         Literal["step", "steps_with_decay", "steps_with_lrs", "cosine_decay", "exp_decay", "late_linear"],
@@ -196,6 +219,7 @@ class Config(Section, frozen=True):
     MRCNN: MaskHeadConfig = MaskHeadConfig()
     RETINANET: RetinaNetConfig = RetinaNetConfig()
     TRAIN: TrainConfig = TrainConfig()
+    AUGMENT: AugmentConfig = AugmentConfig()
     TEST: TestConfig = TestConfig()
     SOLVER: SolverConfig = SolverConfig()
     DATA_LOADER: DataLoaderConfig = DataLoaderConfig()

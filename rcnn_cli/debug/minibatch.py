@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.loading.augment import augmented_example
 from rcnn_cli.data.loading.collate import collate
 from rcnn_cli.data.loading.examples import training_example
 from rcnn_cli.data.loading.sampler import BatchSpec
@@ -42,7 +43,7 @@ class Minibatch:
         self.dataset = dataset
         self.config = config
         self.to_device = ToDevice(config, torch.device("cpu"))
-        examples = [training_example(dataset, sample, config) for sample in spec.samples]
+        examples = [augmented_example(training_example, dataset, sample, config) for sample in spec.samples]
         self.batch = batch = self.to_device(collate(examples, spec.canvas))
         self.blobs = detectron_blobs.input_blobs(batch, config)
         self.states: Tensor | None = None  # [B, A]: above 0 for a positive anchor, and 0 for a negative one

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rcnn_cli.config.keys import NO_AUGMENTATION
 from rcnn_cli.config.merge import updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.boxes import for_training
@@ -15,8 +16,8 @@ from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats.coco_results import DETECTIONS, Results, encode_results
 from rcnn_cli.data.formats.proposals import write_proposals
-from rcnn_cli.data.loading.examples import SampleSpec, inference_example
-from rcnn_cli.data.loading.loader import Load, load_batches, worker_count
+from rcnn_cli.data.loading.examples import Load, SampleSpec, inference_example
+from rcnn_cli.data.loading.loader import load_batches, worker_count
 from rcnn_cli.data.loading.sampler import BatchSpec, TrainingSampler
 from rcnn_cli.data.loading.transforms import resize_transform
 from rcnn_cli.files.atomic import write_bytes
@@ -102,7 +103,7 @@ def _batch_specs(original_sizes: Array, config: Config, most_pixels: int) -> lis
 @torch.no_grad()
 def validation_loss(model: Detector, dataset: Dataset, runtime: Runtime, load: Load) -> float | None:
     """The training loss on the same few validation images each time. It changes nothing that training depends on."""
-    config = updated(model.config, {"NUM_GPUS": 1, "TRAIN.USE_FLIPPED": False})
+    config = updated(model.config, {"NUM_GPUS": 1, "TRAIN.USE_FLIPPED": False, **NO_AUGMENTATION})
     dataset = for_training(dataset, config, Findings())
     if not len(dataset.images):
         return None

@@ -20,6 +20,7 @@ from rcnn_cli.model.layers import conv_stack, msra, normal, xavier
 from rcnn_cli.model.own_parts import NO_OWN_PARTS, OwnParts
 from rcnn_cli.model.retinanet import RetinaNet
 from rcnn_cli.model.roi_heads.box_head import BoxHead, FcTrunk, Res5Trunk
+from rcnn_cli.model.roi_heads.cascade import Cascade, CascadePooler
 from rcnn_cli.model.roi_heads.mask_head import MaskHead
 from rcnn_cli.model.roi_heads.pooler import Pooler
 from rcnn_cli.model.rpn.head import Rpn
@@ -71,7 +72,7 @@ def build_neck(config: Config, body: Backbone) -> Neck:
         return LastMap(body.channels[-1])
     levels, norm = pyramid_levels(config), config.GROUP_NORM if config.FPN.USE_GN else None
     if len(set(body.strides)) == 1 or max(body.strides) < 32:
-        return SimplePyramid(body.channels[-1], body.strides[-1], levels, config.FPN.DIM, norm)
+        return SimplePyramid(body.channels, body.strides, levels, config.FPN, norm)
     return Fpn(body.channels, body.strides, levels, config.FPN, norm, config.conventions.retina.p6_from_pyramid)
 
 
@@ -135,10 +136,21 @@ def build_rpn(config: Config, channels: int) -> Rpn:
 
 def build_pooler(config: Config, for_masks: bool = False) -> Pooler:
     finest_stride = 2**config.FPN.ROI_MIN_LEVEL if config.FPN.FPN_ON else body_of(config).stride
-    return Pooler(config.MRCNN if for_masks else config.FAST_RCNN, config.FPN, finest_stride, config.conventions)
+    shared = config.FPN, finest_stride, config.conventions
+    if for_masks:
+        return Pooler(config.MRCNN, *shared)
+    return (CascadePooler if config.FAST_RCNN.CASCADE_IOUS else Pooler)(config.FAST_RCNN, *shared)
 
 
 def build_box_head(config: Config, channels: int) -> BoxHead:
+    first, ious = _box_head_parts(config, channels), config.FAST_RCNN.CASCADE_IOUS
+    if not ious:
+        return BoxHead(**first)
+    stages = () if config.FAST_RCNN.CASCADE_SHARES_HEAD else range(2, 2 + len(ious))
+    return Cascade([BoxHead(**_box_head_parts(config, channels), stage=stage) for stage in stages], ious, **first)
+
+
+def _box_head_parts(config: Config, channels: int) -> dict[str, Any]:
     options, conventions = config.FAST_RCNN, config.conventions
     kind = BOX_HEADS[options.ROI_BOX_HEAD]
     trunk: FcTrunk | Res5Trunk
@@ -148,8 +160,15 @@ def build_box_head(config: Config, channels: int) -> BoxHead:
         convs = options.NUM_STACKED_CONVS if kind.convs is None else kind.convs
         norm = config.GROUP_NORM if kind.group_norm else None
         trunk = FcTrunk(channels, options, convs, norm, None if conventions.torch_head_init else xavier)
-    pool = build_pooler(config)
-    return BoxHead(pool, trunk, config.MODEL, config.TRAIN, config.TEST, conventions, config.BBOX_XFORM_CLIP)
+    return {
+        "pool": build_pooler(config),
+        "trunk": trunk,
+        "model": config.MODEL,
+        "train": config.TRAIN,
+        "test": config.TEST,
+        "conventions": conventions,
+        "max_log_growth": config.BBOX_XFORM_CLIP,
+    }
 
 
 def build_mask_head(config: Config, channels: int, box_head: BoxHead) -> MaskHead:

@@ -25,6 +25,19 @@ class ParameterGroup(NamedTuple):
     weight_decay: float
 
 
+def _slowed_by_depth(
+    groups: list[ParameterGroup], blocks: list[list[nn.Parameter]], decay: float
+) -> list[ParameterGroup]:
+    """Layer-wise decay of the rate (Clark et al. 2020): what the early `blocks` know suits any data."""
+    group_of = {parameter: index for index, group in enumerate(groups) for parameter in group.parameters}
+    return groups + [
+        ParameterGroup(members, group.lr_factor * decay**above, group.weight_decay)
+        for above, block in enumerate(reversed(blocks))
+        for index, group in enumerate(groups)
+        if (members := [parameter for parameter in block if group_of[parameter] == index])
+    ]
+
+
 class Detector(KernelModule, ABC):
     def __init__(self, config: Config, body: Backbone, fpn: Neck) -> None:
         super().__init__()
@@ -32,7 +45,7 @@ class Detector(KernelModule, ABC):
 
     def features(self, batch: Batch) -> list[Tensor]:
         """The maps that the heads read, the finest first."""
-        maps: list[Tensor] = self.fpn(self.body(batch.pixels))
+        maps: list[Tensor] = self.fpn(self.body(batch.pixels), batch.pixels)
         return maps
 
     def pyramid(self, batch: Batch) -> Pyramid:
@@ -58,13 +71,14 @@ class Detector(KernelModule, ABC):
 
         body = set(named(BODY))
         norms = [layer.weight for layer in self.modules() if isinstance(layer, nn.GroupNorm) and layer.affine]
-        return [
+        groups = [
             ParameterGroup(named(BODY), solver.BODY_LR_FACTOR, solver.WEIGHT_DECAY),
             ParameterGroup([each for each in named() if each not in body], 1, solver.WEIGHT_DECAY),
             ParameterGroup(norms, 1, solver.WEIGHT_DECAY_GN),
             ParameterGroup(named(end=".bias"), conventions.bias_rate, solver.WEIGHT_DECAY * conventions.bias_decay),
             ParameterGroup(self.body.undecayed_parameters(), solver.BODY_LR_FACTOR, 0),
         ]
+        return groups if solver.LAYER_DECAY == 1 else _slowed_by_depth(groups, self.body.blocks(), solver.LAYER_DECAY)
 
     def with_kernels(self, kernels: Kernels) -> Self:
         """Have every part call `kernels`, which may be faster than the plain ones."""

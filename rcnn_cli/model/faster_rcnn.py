@@ -49,7 +49,7 @@ class FasterRcnn(Detector):
 
     def roi_losses(self, pyramid: Pyramid, sampled: RoiTargets, batch: Batch) -> dict[str, Tensor]:
         """The losses of the heads that learn from the sampled RoIs. A subclass adds those of its own."""
-        losses = self.box_head.losses(pyramid, sampled)
+        losses = self.box_head.losses(pyramid, sampled, batch)
         return losses if self.mask_head is None else losses | self.mask_head.losses(pyramid, sampled, batch)
 
     def detect(self, batch: Batch) -> Detections:

@@ -13,7 +13,7 @@ from rcnn_cli.model.anchors import AnchorGrid, Anchors
 from rcnn_cli.model.backbone.fpn import Neck
 from rcnn_cli.model.backbone.interface import Backbone
 from rcnn_cli.model.detector import Detector
-from rcnn_cli.model.layers import Conv, by_anchor, conv_stack, normal
+from rcnn_cli.model.layers import Conv, by_anchor, conv_stack, msra, normal
 from rcnn_cli.model.losses import box_loss, group_mean
 from rcnn_cli.model.roi_heads.postprocess import best_detections
 from rcnn_cli.model.rpn.proposals import best_of_each_level
@@ -58,7 +58,9 @@ class RetinaNet(Detector):
         self.grid, self.anchor_rules = grid, anchor_rules
         self.class_count = config.MODEL.NUM_CLASSES - 1  # the background has no logit
         self.box_count = self.class_count if options.CLASS_SPECIFIC_BBOX else 1
-        tower = partial(conv_stack, width, width, options.NUM_CONVS, None, init)
+        tower = partial(
+            conv_stack, width, width, options.NUM_CONVS, None, msra if options.TOWER_INIT == "MSRAFill" else init
+        )
         self.class_tower = tower()
         self.box_tower = None if options.SHARE_CLS_BBOX_TOWER else tower()
         self.classes = Conv(width, self.grid.anchors_per_cell * self.class_count, 3, init=init)

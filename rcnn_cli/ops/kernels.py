@@ -24,6 +24,7 @@ class Kernels(NamedTuple):
     """One implementation of each operation. The defaults are the references: plain PyTorch, for any device."""
 
     stage: Stage | None = None  # None runs the ResNet's blocks one by one, which is the reference
+    attention: Callable[..., Tensor] | None = None  # None leaves a backbone's calls of PyTorch's as they are
     lateral: Lateral = conv.lateral
     max_pool: Callable[[Tensor], Tensor] = conv.max_pool
     focal_loss: FocalLoss = focal_loss.focal_loss

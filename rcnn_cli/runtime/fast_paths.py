@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from rcnn_cli.ops import rows
-from rcnn_cli.ops.fast import conv_cudnn, conv_winograd, linear_onednn, stage_fused
+from rcnn_cli.ops.fast import attention_cpu, conv_cudnn, conv_winograd, linear_onednn, stage_fused
 from rcnn_cli.ops.kernels import Kernels
 
 # The fast paths that each one depends on. The reference NMS synchronises with the host, which a CUDA graph cannot do.
@@ -20,7 +20,9 @@ NEEDS = {"products": ("cudnn", "triton"), "graphs": ("triton",)}
 
 def cpu_fast_paths(dtype: torch.dtype) -> tuple[str, ...]:
     has_onednn = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-    return ("rows", "onednn", "winograd") if dtype == torch.float32 and has_onednn else ("rows",)
+    if has_onednn and dtype == torch.float32:
+        return ("rows", "onednn", "winograd")
+    return ("rows", "attention") if has_onednn and dtype == torch.bfloat16 else ("rows",)
 
 
 def gpu_fast_paths(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
@@ -37,6 +39,8 @@ def kernels_with(fast_paths: Sequence[str]) -> Kernels:
     kernels = Kernels()
     if "rows" in fast_paths:
         kernels = kernels._replace(on_rows=rows.on_valid_rows)
+    if "attention" in fast_paths:
+        kernels = kernels._replace(attention=attention_cpu.attention)
     if "winograd" in fast_paths:
         kernels = kernels._replace(conv=conv_winograd.conv)
     if "onednn" in fast_paths:

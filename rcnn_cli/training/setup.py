@@ -12,9 +12,9 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.config.validate import require_model, warn_of_unread_anchors
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.fit_config import warn_of_misfit
-from rcnn_cli.data.loading.augment import Augment, augmented_example
-from rcnn_cli.data.loading.examples import training_example
-from rcnn_cli.data.loading.loader import Load
+from rcnn_cli.data.loading.augment import augmented_example
+from rcnn_cli.data.loading.examples import Load, training_example
+from rcnn_cli.data.loading.own_augment import Augment, own_example
 from rcnn_cli.data.sources.locate import absolute_data_paths, require_data
 from rcnn_cli.data.splits.assign import Data, read_data
 from rcnn_cli.data.splits.of_run import has_split, split_of_run
@@ -47,7 +47,8 @@ class OwnCode(NamedTuple):
 
     @property
     def load_example(self) -> Load:
-        return training_example if self.augment is None else partial(augmented_example, self.augment)
+        plain = training_example if self.augment is None else partial(own_example, self.augment)
+        return partial(augmented_example, plain)
 
 
 class Job(NamedTuple):

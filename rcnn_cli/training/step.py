@@ -13,6 +13,7 @@ from rcnn_cli.runtime.device import Runtime
 from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.runtime.out_of_memory import OutOfMemory, out_of_memory_or_raise
 from rcnn_cli.structures import Batch
+from rcnn_cli.training.averaging import WeightAverage
 from rcnn_cli.training.flat_parameters import FlatParameters
 from rcnn_cli.training.optimizer import OPTIMIZERS
 from rcnn_cli.weights.types import Tensors
@@ -45,6 +46,7 @@ class Step:
         self.runtime, self.process_group = runtime, process_group
         self.parameters = FlatParameters(model)
         self.optimizer = OPTIMIZERS[self.config.SOLVER.OPTIMIZER](self.parameters, self.config.SOLVER)
+        self.average = WeightAverage(self.parameters, self.config.SOLVER.EMA_DECAY)
         # The losses and flags follow the gradient in one buffer, so that one exchange carries them all.
         sizes = [len(self.parameters.flat), _MOST_TERMS, 1, len(ControlFlags._fields)]
         self.buffer = self.parameters.flat.new_zeros(sum(sizes))
@@ -113,6 +115,7 @@ class Step:
         if longest := self.config.SOLVER.CLIP_NORM:
             self.gradient *= (longest / norm).clamp(max=1)
         self.optimizer.update(self.gradient, self.report.sum().abs() < torch.inf, iteration)
+        self.average.update(iteration)
         if self.scales_loss:  # halved on overflow, and doubled over a thousand steps without one
             self.loss_scale.mul_(torch.where(norm < torch.inf, 2 ** (1 / 1000), 0.5)).clamp_(max=65536)
 
@@ -134,4 +137,5 @@ class Step:
     def state(self) -> Tensors:
         """Everything that the next step depends on. Copying into these restores it."""
         weights = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
-        return weights | self.optimizer.state() | ({"loss_scale": self.loss_scale} if self.scales_loss else {})
+        scale = {"loss_scale": self.loss_scale} if self.scales_loss else {}
+        return weights | self.optimizer.state() | self.average.state() | scale

@@ -85,7 +85,10 @@ class Trainer:
                 self._evaluate()
             if not self._is_over():
                 self._iterate()
-        result = self.logger.finish(self.step.model, self.line, self.scoring) if self.process_group.is_main else None
+        result = None
+        if self.process_group.is_main:
+            with self.step.average.in_the_model():
+                result = self.logger.finish(self.step.model, self.line, self.scoring)
         if self.stop():  # too late to save any work, but the caller must not go on to its next run
             raise KeyboardInterrupt
         return result
@@ -187,10 +190,11 @@ class Trainer:
             buffers = dict(model.named_buffers())
             for name, value in self.process_group.broadcast(on_host(buffers)).items():
                 buffers[name].copy_(value)
-        scores = evaluate(model, val, self.scoring, self.process_group, should_stop=self.stop)
-        if self.process_group.is_main:
-            loss = validation_loss(model, val, self.runtime, self.job.own.load_example)
-            self.logger.add_scores(self.line | {"val_loss": loss}, scores, model)
+        with self.step.average.in_the_model():
+            scores = evaluate(model, val, self.scoring, self.process_group, should_stop=self.stop)
+            if self.process_group.is_main:
+                loss = validation_loss(model, val, self.runtime, self.job.own.load_example)
+                self.logger.add_scores(self.line | {"val_loss": loss}, scores, model)
         self.clock = time.perf_counter()
 
     def _is_over(self) -> bool:

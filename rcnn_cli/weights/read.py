@@ -18,6 +18,7 @@ from rcnn_cli.weights.types import OUTPUT_KEYS, PREPROCESSING_KEYS, Classes, Ten
 BEST = "model_best.safetensors"
 FINAL = "model_final.safetensors"
 SNAPSHOTS = "snapshots/state_*.safetensors"
+AVERAGE = "average."  # how the names of a snapshot's averaged weights start
 _OLD_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
@@ -61,7 +62,12 @@ def _ours(source: str, path: Path, tensors: Tensors, record: dict[str, Any]) -> 
         raise InputError(f"{source} is only a state to resume from. Resume its run, which then saves weights.")
     folder = path.parent
     if "line" in record:  # a snapshot, which also holds the solver's state
-        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items() if name.startswith("model.")}
+        tensors = {
+            name.removeprefix(prefix): tensor
+            for prefix in ("model.", AVERAGE)
+            for name, tensor in tensors.items()
+            if name.startswith(prefix)
+        }
         folder = folder.parent
     layers = [record["config"]]
     beside = folder / RUN_CONFIG

@@ -1,114 +1,150 @@
-"""Training examples that pass through a user's own augmentation function. docs/extending.md shows one."""
+"""The augmentation that the config's AUGMENT section asks for. Every draw comes from the sample's own seed.
 
-import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+An image is zoomed, perhaps turned over, and cut to a *window*. In a mosaic, four images share that window. The result
+is an example in its own right: its boxes are in the window's pixels, and it needs no more resizing.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from hotcoco import mask as rle_ops
-from PIL import Image
+from PIL import Image, ImageEnhance
 
-from rcnn_cli.config.schema import Config
+from rcnn_cli.config.fields import MOST_PIXELS
+from rcnn_cli.config.schema import AugmentConfig, Config
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.loading.examples import Example, SampleSpec, decode, example_of
-from rcnn_cli.data.loading.transforms import Transform, resize_transform
-from rcnn_cli.data.segmentation import Polygons, Rle, as_rle, parse_mask, small_masks
-from rcnn_cli.messages import RunError
-from rcnn_cli.model.seeding import seeded
+from rcnn_cli.data.loading.examples import Example, Load, SampleSpec
+from rcnn_cli.data.loading.transforms import Transform, window_size
+
+_LEAST_VISIBLE = 0.25  # a cut object with less of its box left is no longer one
+_AROUND_AN_OBJECT = 0.9  # the share of crops that are placed to hold an object; the others may be all background
+_MOST_HUE_SHIFT = 0.05  # of the colour wheel, at an AUGMENT.COLOUR of 1
 
 
-@dataclass
-class LabelledImage:
-    """A training image at its own size, before it is mirrored and resized. Each object has a row in every array."""
+class _Piece(NamedTuple):
+    """An image with boxes in its own pixels. `example` has the rest: labels, masks and a user's extras."""
 
-    image: Array  # [height, width, 3], uint8 RGB
-    boxes: Array  # [N, 4] as x1, y1, x2, y2
-    labels: Array  # [N], from 1
-    masks: Array | None  # [N, height, width] booleans, if the model has a mask head
-    file_name: str  # as in the annotation file
-    extras: dict[str, Array] = field(default_factory=dict)  # [N, ...] each; the model gets them as `batch.extras`
+    image: Image.Image
+    example: Example
 
 
-Augment = Callable[[LabelledImage, np.random.Generator], LabelledImage]
+def augmented_example(load: Load, dataset: Dataset, sample: SampleSpec, config: Config) -> Example:
+    """What `load` gives, augmented."""
+    options = config.AUGMENT
+    if options == AugmentConfig():
+        return load(dataset, sample, config)
+    rng = np.random.default_rng([sample.seed, 5])
+    window = window_size(sample.transform(dataset.images.sizes[sample.image], config).size, options.CROP)
+    cells = _mosaic_cells(window, rng) if rng.random() < options.MOSAIC else [np.array([0, 0, *window])]
+    others = [
+        sample._replace(image=int(rng.integers(len(dataset.images))), seed=int(rng.integers(1 << 31)))
+        for _ in cells[1:]
+    ]
+    pieces = []
+    for each, cell in zip([sample, *others], cells):
+        example = load(dataset, _zoomed(each, options.ZOOM, rng), config)
+        piece = _cropped(_turned(_resized(example), options, rng), cell, rng)
+        pieces.append(piece._replace(image=_recoloured(piece.image, options.COLOUR, rng)))
+    return _joined(pieces, cells, config)._replace(seed=sample.seed)
 
 
-def augmented_example(augment: Augment, dataset: Dataset, sample: SampleSpec, config: Config) -> Example:
-    """`augment` draws from the sample's own seed, so a resumed run sees what an unbroken one would."""
-    given = _labelled_image(dataset, sample.image, config)
-    planned = sample.transform(given.image.shape[1::-1], config)
-    try:
-        with seeded(sample.seed):  # torchvision's transforms, for one, take no generator
-            changed = _checked(augment(given, np.random.default_rng([sample.seed, 4])), config)
-    except Exception as error:  # it is not our code, and its traceback has to cross from a worker
-        raise RunError(f"`augment` failed on {given.file_name}.\n{traceback.format_exc()}") from error
-    image = Image.fromarray(changed.image)
-    transform = _within(planned, image.size, sample, config)
-    example = example_of(image, transform, config, sample.seed)._replace(
-        gt_boxes=transform.boxes(changed.boxes), gt_labels=changed.labels, extras=changed.extras
+def _mosaic_cells(window: Array, rng: np.random.Generator) -> list[Array]:
+    """Four boxes that tile the window, and meet near its middle."""
+    (x, y), (width, height) = np.ceil(window * rng.uniform(0.3, 0.7, 2)).astype(int), window
+    cells = np.array([[0, 0, x, y], [x, 0, width, y], [0, y, x, height], [x, y, width, height]])
+    return [cell for cell in rng.permutation(cells) if (cell[2:] > cell[:2]).all()]
+
+
+def _zoomed(sample: SampleSpec, limits: tuple[float, float], rng: np.random.Generator) -> SampleSpec:
+    zoom = np.exp(rng.uniform(*np.log(limits)))
+    short_side, max_side = np.clip([zoom * sample.short_side, zoom * sample.max_side], 1, MOST_PIXELS).round()
+    return sample._replace(short_side=int(short_side), max_side=int(max_side))
+
+
+def _resized(example: Example) -> _Piece:
+    image = Image.fromarray(example.pixels.round().astype(np.uint8, copy=False))
+    if not example.is_resized:
+        image = image.resize(example.transform.size.tolist(), Image.Resampling.BILINEAR)
+    return _Piece(image, _moved(example, [0, 1, 2, 3], np.tile(example.transform.scale, 2), 0))
+
+
+def _moved(example: Example, order: list[int], factors: Array | int, shift: Array | int) -> Example:
+    """With the coordinates of all its boxes reordered, multiplied and shifted."""
+    names = ("gt_boxes", "gt_extents", "proposals")
+    moved = {name: (getattr(example, name)[:, order] * factors + shift).astype(np.float32) for name in names}
+    return example._replace(**moved)
+
+
+def _turned(piece: _Piece, options: AugmentConfig, rng: np.random.Generator) -> _Piece:
+    """With the sampler's own mirroring, a swap of the axes and a vertical flip give all eight of a square's poses."""
+    image, example = piece
+    swaps, flips = rng.random(2) < 0.5
+    if options.QUARTER_TURNS and swaps:
+        image = image.transpose(Image.Transpose.TRANSPOSE)
+        example = _moved(example, [1, 0, 3, 2], 1, 0)._replace(gt_masks=example.gt_masks.swapaxes(1, 2))
+    if (options.VERTICAL_FLIPS or options.QUARTER_TURNS) and flips:
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        example = _moved(example, [0, 3, 2, 1], np.array([1, -1, 1, -1]), np.array([0, 1, 0, 1]) * image.height)
+        example = example._replace(gt_masks=example.gt_masks[:, ::-1])
+    return _Piece(image, example)
+
+
+def _cropped(piece: _Piece, cell: Array, rng: np.random.Generator) -> _Piece:
+    """As much of the image as fits `cell`, with boxes in the pixels of the window that the cell is in."""
+    image, example = piece
+    size = np.minimum(cell[2:] - cell[:2], image.size)
+    first, last = np.zeros(2), image.size - size  # where the crop may start
+    if len(example.gt_boxes) and rng.random() < _AROUND_AN_OBJECT:
+        box = example.gt_boxes[rng.integers(len(example.gt_boxes))]
+        first, last = np.sort([box[2:] - size, box[:2]], 0).clip(first, last)
+    start = rng.uniform(first, last).round().astype(int)
+    example = _moved(example, [0, 1, 2, 3], 1, np.tile(cell[:2] - start, 2))
+    return _Piece(image.crop((*start.tolist(), *(start + size).tolist())), _cut(example, cell[:2], cell[:2] + size))
+
+
+def _cut(example: Example, low: Array, high: Array) -> Example:
+    """Only what lies between the corners `low` and `high`."""
+
+    def inside(boxes: Array) -> tuple[Array, Array]:
+        cut = boxes.clip(np.tile(low, 2), np.tile(high, 2)).astype(np.float32)
+        return cut, (cut[:, 2:] - cut[:, :2]).prod(1) > _LEAST_VISIBLE * (boxes[:, 2:] - boxes[:, :2]).prod(1)
+
+    (boxes, kept), (proposals, is_proposed) = inside(example.gt_boxes), inside(example.proposals)
+    extras = {name: rows[kept] for name, rows in example.extras.items()}
+    example = example._replace(
+        gt_boxes=boxes[kept], gt_labels=example.gt_labels[kept], extras=extras, proposals=proposals[is_proposed]
     )
-    if changed.masks is None:
+    if not len(example.gt_masks):
         return example
-    masks, extents = small_masks([_encoded(mask) for mask in changed.masks])
-    extents = transform.boxes(extents, config.conventions.offset)
-    return example._replace(gt_masks=transform.masks(masks), gt_extents=extents)
+    masks, extents = example.gt_masks[kept], example.gt_extents[kept]
+    steps = (np.arange(masks.shape[1]) + 0.5) / masks.shape[1]
+    centres = extents[:, :2, None] + (extents[:, 2:] - extents[:, :2])[..., None] * steps  # [N, xy, S]
+    shows = (centres >= low[:, None]) & (centres <= high[:, None])
+    return example._replace(gt_masks=masks * (shows[:, 1, :, None] & shows[:, 0, None, :]), gt_extents=extents)
 
 
-def _labelled_image(dataset: Dataset, image: int, config: Config) -> LabelledImage:
-    pixels = np.array(decode(dataset, image, config).image)
-    objects = dataset.objects_of(image)
-    objects = objects[~objects.is_crowd]
-    masks = None
-    if config.MODEL.MASK_ON:
-        masks = np.zeros((len(objects), *pixels.shape[:2]), bool)
-        frame = dataset.images.frames[image].round().astype(int).tolist()
-        for row in np.flatnonzero(objects.masks.lengths).tolist():
-            drawn = Image.fromarray(rle_ops.decode(as_rle(parse_mask(objects.masks.row(row)), *frame)))
-            masks[row] = drawn.resize(pixels.shape[1::-1], Image.Resampling.NEAREST)
-    boxes = dataset.images.corners(objects.boxes_xywh, image).astype(np.float32)
-    return LabelledImage(pixels, boxes, objects.labels.copy(), masks, dataset.images.names[image])
+def _recoloured(image: Image.Image, strength: float, rng: np.random.Generator) -> Image.Image:
+    if not strength:
+        return image
+    hue, *changes = rng.uniform(-strength, strength, 4)
+    for enhancer, change in zip((ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color), changes):
+        image = enhancer(image).enhance(2**change)
+    # A turn of the colour cube about its grey diagonal, by Rodrigues' formula.
+    angle, axis = 2 * np.pi * _MOST_HUE_SHIFT * hue, np.full(3, 3**-0.5)
+    turn = np.cos(angle) * np.eye(3) + np.sin(angle) * np.cross(np.eye(3), axis) + (1 - np.cos(angle)) / 3
+    return image.convert("RGB", tuple(np.pad(turn, ((0, 0), (0, 1))).ravel()))
 
 
-def _checked(changed: LabelledImage, config: Config) -> LabelledImage:
-    """Refuse what does not fit together. Cut the boxes to the image, and drop the objects that have left it."""
-    if not isinstance(changed, LabelledImage):
-        raise TypeError(f"It must return the sample, not {type(changed).__name__}.")
-    image, boxes = np.asarray(changed.image), np.asarray(changed.boxes, np.float32)
-    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
-        raise ValueError(f"`image` must be uint8 [height, width, 3], not {image.dtype} {list(image.shape)}.")
-    boxes = boxes if boxes.size else boxes.reshape(0, 4)
-    if boxes.shape[1:] != (4,) or not (np.isfinite(boxes).all() and (boxes[:, 2:] >= boxes[:, :2]).all()):
-        raise ValueError("`boxes` must be [N, 4] and finite, with x1 <= x2 and y1 <= y2.")
-    labels = np.asarray(changed.labels)
-    if labels.shape != (len(boxes),) or not np.isin(labels, np.arange(1, config.MODEL.NUM_CLASSES)).all():
-        raise ValueError(f"`labels` needs a whole number from 1 to {config.MODEL.NUM_CLASSES - 1} for each box.")
-    masks = np.asarray(changed.masks, bool) if config.MODEL.MASK_ON else None
-    if masks is not None and len(boxes) and masks.shape != (len(boxes), *image.shape[:2]):
-        raise ValueError(f"`masks` must be {[len(boxes), *image.shape[:2]]}, as the image is, not {list(masks.shape)}.")
-    extras = {name: np.asarray(rows) for name, rows in changed.extras.items()}
-    if unfit := [
-        name for name, rows in extras.items() if rows.shape[:1] != (len(boxes),) or rows.dtype.kind not in "biuf"
-    ]:
-        raise ValueError(f"extras[{unfit[0]!r}] needs a row of numbers for each box.")
-
-    boxes = boxes.clip(0, np.tile(image.shape[1::-1], 2))
-    kept = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1))
-    extras = {name: rows[kept].astype("f") if rows.dtype.kind == "f" else rows[kept] for name, rows in extras.items()}
-    masks = None if masks is None else masks[kept]
-    return LabelledImage(image, boxes[kept], labels[kept].astype(np.int64), masks, changed.file_name, extras)
-
-
-def _within(planned: Transform, size: tuple[int, int], sample: SampleSpec, config: Config) -> Transform:
-    """The batch's canvas was chosen for the image as it was, so one of another shape is fitted into the same room."""
-    transform = sample.transform(size, config)
-    if (transform.size <= planned.size).all():
-        return transform
-    longer = max(1, int(max(size) * (planned.size / size).min()))
-    fitted = resize_transform(np.array(size), longer, longer, config.conventions.resize)
-    return fitted._replace(size=np.minimum(fitted.size, planned.size), flipped=sample.flipped)
-
-
-def _encoded(mask: Array) -> Polygons | Rle:
-    """As an annotation would have it."""
-    encoded: Any = rle_ops.encode(np.asfortranarray(mask, np.uint8))
-    return Rle(mask.shape, encoded["counts"].decode()) if mask.any() else []
+def _joined(pieces: list[_Piece], cells: list[Array], config: Config) -> Example:
+    size = np.max([cell[:2] + piece.image.size for piece, cell in zip(pieces, cells)], 0)
+    mean = np.round(config.PIXEL_MEANS[0][0][:: -1 if config.PIXEL_ORDER == "BGR" else 1]).clip(0, 255)
+    whole = Image.new("RGB", size.tolist(), tuple(mean.astype(int).tolist()))  # what padding is, once normalised
+    for piece, cell in zip(pieces, cells):
+        whole.paste(piece.image, cell[:2].tolist())
+    examples = [piece.example for piece in pieces]
+    rows = {
+        name: np.concatenate([getattr(each, name) for each in examples])
+        for name in Example._fields
+        if name.startswith(("gt_", "proposals"))
+    }
+    extras = {name: np.concatenate([each.extras[name] for each in examples]) for name in examples[0].extras}
+    return Example(np.array(whole), True, Transform(size, size, np.ones(2)), extras=extras, **rows)  # type: ignore[arg-type]

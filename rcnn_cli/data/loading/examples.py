@@ -1,6 +1,7 @@
 """One image made ready for a batch. This is the work that the loader's processes do."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +45,9 @@ class Example(NamedTuple):
     gt_masks: Array = np.zeros((0, 0, 0), np.uint8)
     gt_extents: Array = np.zeros((0, 4), np.float32)  # with no area for an object that has no mask
     extras: dict[str, Array] = {}  # noqa: RUF012  further targets, with a row for each object
+
+
+Load = Callable[[Dataset, SampleSpec, Config], Example]
 
 
 def example_of(image: Image.Image, transform: Transform, config: Config, seed: int = 0) -> Example:

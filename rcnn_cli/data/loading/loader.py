@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,11 @@ from torch.utils import data
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.loading.collate import HostBatch, collate
-from rcnn_cli.data.loading.examples import Example, SampleSpec
+from rcnn_cli.data.loading.examples import Load
 from rcnn_cli.data.loading.prefetch import prefetched
 from rcnn_cli.data.loading.sampler import BatchSpec
 from rcnn_cli.messages import RunError, first_few
 
-Load = Callable[[Dataset, SampleSpec, Config], Example]
 _AHEAD = 2  # batches a worker
 _SHARED_MEMORY = Path("/dev/shm")
 

@@ -10,7 +10,7 @@ import numpy as np
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.loading.examples import SampleSpec
-from rcnn_cli.data.loading.transforms import padded, resize_transform
+from rcnn_cli.data.loading.transforms import padded, resize_transform, window_size
 
 MAX_CANVASES = 12  # each one costs a GPU a captured graph or a few
 
@@ -45,6 +45,7 @@ class TrainingSampler:
         sizes = resize_transform(
             original_sizes[:, None], np.array(train.SCALES), train.MAX_SIZE, rule
         ).size  # [I, scales, 2]
+        sizes = window_size(sizes, config.AUGMENT.CROP)
         self.canvases = choose_canvases(padded(sizes, max(32, config.pad_multiple)).reshape(-1, 2)).reshape(sizes.shape)
         self.epoch = self._epoch(0)
 

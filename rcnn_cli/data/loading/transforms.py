@@ -65,6 +65,11 @@ def resize_transform(original_size: Array, short_side: int | Array, max_side: in
     return Transform(original_size, size, size / original_size)
 
 
+def window_size(size: Array, crop: int) -> Array:
+    """What training sees of a resized image of `size`: all of it, unless `AUGMENT.CROP` is less."""
+    return np.minimum(size, crop) if crop else size
+
+
 def padded(size: Array, multiple: int) -> Array:
     rounded_up: Array = -(-size // multiple) * multiple
     return rounded_up

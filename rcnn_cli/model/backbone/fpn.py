@@ -15,7 +15,7 @@ from rcnn_cli.ops.conv import add_doubled
 
 
 class Neck(nn.Module):
-    """Gives a list of maps, the finest first, which all have `channels`."""
+    """Gives a list of maps, the finest first, which all have `channels`. It is given the backbone's, and the pixels."""
 
     channels: int
 
@@ -27,7 +27,7 @@ class LastMap(Neck):
         super().__init__()
         self.channels = channels
 
-    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+    def forward(self, maps: list[Tensor], pixels: Tensor) -> list[Tensor]:
         return maps[-1:]
 
 
@@ -57,7 +57,7 @@ class Fpn(Neck):
             inputs = channels[self.sources[5]] if level == 6 and not p6_from_pyramid else options.DIM
             self.extra[f"p{level}"] = Conv(inputs, options.DIM, 3, stride=2)
 
-    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+    def forward(self, maps: list[Tensor], pixels: Tensor) -> list[Tensor]:
         top = maps[self.sources[5]]
         merged = {5: self.lateral["p5"](top)}
         for level in range(4, self.levels[0] - 1, -1):

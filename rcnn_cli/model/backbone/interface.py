@@ -1,16 +1,20 @@
 """What the rest of the model needs of a backbone, and an adapter that gives it to any network."""
 
+import re
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Self
+from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rcnn_cli.config.conventions import RGB_MEANS, RGB_STDS
 from rcnn_cli.config.keys import Settings
 from rcnn_cli.messages import InputError, first_line
 from rcnn_cli.model.layers import KernelModule
+from rcnn_cli.ops.kernels import Kernels
 
 PROBE_SIZE = (288, 352)  # the height and width that a network is tried on: odd multiples of 32, as a canvas may be
 
@@ -31,6 +35,29 @@ class Backbone(KernelModule):
     def undecayed_parameters(self) -> list[nn.Parameter]:
         """Those that learn at the body's rate, but with no weight decay."""
         return []
+
+    def blocks(self) -> list[list[nn.Parameter]]:
+        """The parameters of each block, from the input on. A block is a numbered layer, as `res3.1` or `blocks.7` is.
+
+        A parameter outside them goes with the block before it, and those before the first are a block of their own.
+        """
+        blocks: dict[str, list[nn.Parameter]] = {}
+        current = ""
+        for name, parameter in self.named_parameters():
+            current = numbered[0] if (numbered := re.match(r".*?\.\d+\.", name)) else current
+            blocks.setdefault(current, []).append(parameter)
+        return list(blocks.values())
+
+
+class _WithKernels(TorchFunctionMode):
+    """Within this, code that is not ours calls our kernel where it means PyTorch's."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.instead = {F.scaled_dot_product_attention: kernels.attention}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self.instead.get(func) or func)(*args, **(kwargs or {}))
 
 
 class AdaptedBackbone(Backbone):
@@ -64,7 +91,10 @@ class AdaptedBackbone(Backbone):
     def forward(self, pixels: Tensor) -> list[Tensor]:
         # Autocast's cache of converted weights would outlive the capture of a CUDA graph.
         is_half = pixels.dtype != torch.float32
-        with torch.autocast(pixels.device.type, pixels.dtype, cache_enabled=False) if is_half else nullcontext():
+        with (
+            torch.autocast(pixels.device.type, pixels.dtype, cache_enabled=False) if is_half else nullcontext(),
+            _WithKernels(self.kernels) if self.kernels.attention else nullcontext(),
+        ):
             maps = self._maps(pixels)
         return [level.to(pixels.dtype, memory_format=torch.channels_last) for level in maps]
 

@@ -63,7 +63,9 @@ class BoxHead(KernelModule):
         test: TestConfig,
         conventions: Conventions,
         max_log_growth: float,
+        stage: int = 1,
     ) -> None:
+        """A cascade's later `stage` has smaller deltas to learn, so their weights are that many times as large."""
         super().__init__()
         self.pool, self.trunk = pool, trunk
         self.train_config, self.test_config = train, test
@@ -72,7 +74,7 @@ class BoxHead(KernelModule):
         class_init, delta_init = (None, None) if conventions.torch_head_init else (normal(0.01), normal(0.001))
         self.classes = Linear(trunk.channels, model.NUM_CLASSES, class_init)
         self.deltas = Linear(trunk.channels, 4 * boxes, delta_init)
-        self.register_buffer("delta_weights", torch.tensor(model.BBOX_REG_WEIGHTS), persistent=False)
+        self.register_buffer("delta_weights", stage * torch.tensor(model.BBOX_REG_WEIGHTS), persistent=False)
         self.register_buffer("score_threshold", torch.tensor([test.SCORE_THRESH]), persistent=False)
 
     def forward(self, pyramid: Pyramid, rois: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,9 +85,12 @@ class BoxHead(KernelModule):
     def targets(self, proposals: Proposals, batch: Batch) -> RoiTargets:
         return roi_targets(proposals, batch, self.train_config, self.conventions.offset, self.kernels)
 
-    def losses(self, pyramid: Pyramid, targets: RoiTargets) -> dict[str, Tensor]:
-        """Fast R-CNN's equation 1: cross-entropy for every RoI's class, and a box loss for those on an object."""
+    def losses(self, pyramid: Pyramid, targets: RoiTargets, batch: Batch) -> dict[str, Tensor]:
         logits, deltas = self(pyramid, targets.rois, targets.valid)
+        return self.losses_of(logits, deltas, targets)
+
+    def losses_of(self, logits: Tensor, deltas: Tensor, targets: RoiTargets) -> dict[str, Tensor]:
+        """Fast R-CNN's equation 1: cross-entropy for every RoI's class, and a box loss for those on an object."""
         classes = targets.labels.maximum(targets.box_labels)  # an RoI may learn its class, its box or both
         deltas = box_ops.take(deltas, classes.clamp(max=deltas.shape[2] - 1)[..., None])[:, :, 0]
         class_errors = class_loss(logits, targets.labels, self._soft_label(deltas, targets), targets.valid)
@@ -114,10 +119,12 @@ class BoxHead(KernelModule):
         return box_ops.decode(rois, deltas / self.delta_weights, self.max_log_growth)
 
     def detect(self, pyramid: Pyramid, proposals: Proposals, batch: Batch) -> Detections:
-        """Score and move each proposal for every class, and keep the best of those boxes."""
         logits, deltas = self(pyramid, proposals.boxes, proposals.valid)
-        scores = logits.softmax(2) * proposals.valid[..., None]
-        boxes = self.decode_boxes(proposals.boxes, deltas, batch).expand(-1, -1, scores.shape[2] - 1, -1)
+        return self.select(proposals.boxes, logits.softmax(2) * proposals.valid[..., None], deltas, batch)
+
+    def select(self, rois: Tensor, scores: Tensor, deltas: Tensor, batch: Batch) -> Detections:
+        """Move each RoI for every class, and keep the best of those boxes by their `scores` [B, R, K]."""
+        boxes = self.decode_boxes(rois, deltas, batch).expand(-1, -1, scores.shape[2] - 1, -1)
         boxes = boxes.transpose(1, 2)  # [B, K - 1, R, 4]
         scores = scores[..., 1:].transpose(1, 2)
         return select_detections(boxes, scores, self.score_threshold, self.test_config, self.conventions, self.kernels)

@@ -15,7 +15,7 @@ class Pooler(KernelModule):
         self, head: BoxHeadConfig | MaskHeadConfig, fpn: FpnConfig, finest_stride: int, conventions: Conventions
     ) -> None:
         super().__init__()
-        self.bins, self.samples = head.ROI_XFORM_RESOLUTION, head.ROI_XFORM_SAMPLING_RATIO
+        self.head, self.bins, self.samples = head, head.ROI_XFORM_RESOLUTION, head.ROI_XFORM_SAMPLING_RATIO
         self.fpn, self.finest_stride, self.conventions = fpn, finest_stride, conventions
 
     def forward(self, pyramid: Pyramid, rois: Tensor) -> Tensor:

@@ -85,6 +85,17 @@ def label_rois(
     )
 
 
+def relabel_rois(
+    boxes: Tensor, valid: Tensor, batch: Batch, least_iou: float, offset: int, kernels: Kernels = PLAIN
+) -> RoiTargets:
+    """Targets for a sample that has moved to `boxes`, in the image's original pixels. It keeps its order."""
+    valid = valid & (box_ops.sides(boxes) > 0).all(2)
+    matches = kernels.match(boxes, valid, batch.gt_boxes, batch.gt_valid)
+    places = torch.arange(boxes.shape[1], device=boxes.device)
+    everything = Sample(places.expand_as(valid), matches.iou >= least_iou, valid)
+    return label_rois(Candidates(boxes, valid, places), matches, everything, batch, least_iou, offset)
+
+
 def _candidates(proposals: Proposals, batch: Batch, jittered: int, offset: int) -> Candidates:
     """The objects' own boxes join the proposals, so that the head has foreground to learn from at the first step."""
     guesses = box_ops.rescale(proposals.boxes, 1 / batch.scales[:, None], offset)

@@ -9,8 +9,8 @@ import torch
 from numpy.testing import assert_allclose
 
 from rcnn_cli.data.checks.findings import Findings
-from rcnn_cli.data.loading.augment import augmented_example
 from rcnn_cli.data.loading.examples import SampleSpec, training_example
+from rcnn_cli.data.loading.own_augment import own_example
 from rcnn_cli.data.read import read_training_files
 from rcnn_cli.messages import RunError
 from tests.support import demo_config, small_coco, write_coco
@@ -28,7 +28,7 @@ def data():
 
 
 def example_after(change, data, spec=SPEC):
-    return augmented_example(lambda sample, rng: change(sample) or sample, data[0], spec, data[1])
+    return own_example(lambda sample, rng: change(sample) or sample, data[0], spec, data[1])
 
 
 @pytest.mark.parametrize("flipped", [False, True])
@@ -65,7 +65,7 @@ def test_an_image_that_is_turned_fits_the_room_that_was_planned(data):
 def test_the_draws_follow_the_samples_seed(data):
     draws = []
     for seed in (1, 2, 1):
-        augmented_example(
+        own_example(
             lambda sample, rng: draws.append(rng.random()) or sample, data[0], SPEC._replace(seed=seed), data[1]
         )
     assert draws[0] == draws[2] != draws[1]
