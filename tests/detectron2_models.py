@@ -6,6 +6,7 @@ Changing a rule here makes `fixtures/detectron2.npz` useless. No rule uses Pillo
 import json
 import math
 import pickle
+import re
 import zlib
 from functools import cache
 from pathlib import Path
@@ -57,7 +58,8 @@ def tensor_named(name, shape):
         return (noise * 0.6 + 0.7) * (0.25 if name.endswith("conv3.norm.weight") else 1)
     if len(shape) == 1:
         return (noise - 0.5) * 0.2 - (4 if name == "head.cls_score.bias" else 0)
-    gain = next((gain for layer, gain in _GAINS.items() if name.endswith(f"{layer}.weight")), 0.9)
+    unstaged = re.sub(r"box_predictor\.\d", "box_predictor", name)  # a cascade's stages all have the same gains
+    gain = next((gain for layer, gain in _GAINS.items() if unstaged.endswith(f"{layer}.weight")), 0.9)
     # Filters that sum to 0 ignore what all places share, which would otherwise give every RoI the same class.
     noise -= noise.mean(tuple(range(1, len(shape))), keepdims=True)
     noise *= gain * math.sqrt(24 / math.prod(shape[1:]))
@@ -135,7 +137,9 @@ def _stored():
 
 
 def their_record(kind):
-    """The `shapes` of that model's tensors, and its `losses`."""
+    """The `shapes` of that model's tensors, and its `losses`. A kind may have an array of its own for them."""
+    if (own := _stored().get(f"{kind}/record")) is not None:
+        return json.loads(own.tobytes())
     return json.loads(_stored()["records"].tobytes())[kind]
 
 

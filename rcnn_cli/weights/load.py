@@ -12,6 +12,7 @@ from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.model.build import anchor_grid
 from rcnn_cli.model.detector import BODY, Detector
 from rcnn_cli.weights.convert.infer_config import body_settings
+from rcnn_cli.weights.convert.key_maps import in_first_stage
 from rcnn_cli.weights.convert.tensor_layouts import with_res5_in_head
 from rcnn_cli.weights.types import Tensors, Weights
 
@@ -20,6 +21,7 @@ _BY_ANCHOR = ("rpn.objectness.", "rpn.deltas.")
 # What a file may hold and a model lack: any head, Detectron's for keypoints among them, and the top of the backbone.
 _HEADS = ("rpn.", "box_head.", "mask_head.", "class_tower.", "box_tower.", "classes.", "deltas.", "conv_fcn", "kps_")
 _OPTIONAL = (*_HEADS, "fpn.", "body.res5.")
+_IOUS = "FAST_RCNN.CASCADE_IOUS"
 
 
 def load_whole(model: Detector, weights: Weights) -> None:
@@ -35,6 +37,10 @@ def load_whole(model: Detector, weights: Weights) -> None:
     _refuse_misfits(weights, own, given, list(own), [name for name in extra if not name.startswith("body.res5.")])
     model.load_state_dict({name: given[name] for name in own})
     log.info(f"Loaded a detector from {weights}.")
+    # Stages that share a head have the same tensors however many they are, so nothing above has counted them.
+    trained, run = 1 + len(_cascade_ious(weights)), 1 + len(model.config.FAST_RCNN.CASCADE_IOUS)
+    if "box_head" in parts and run != trained:
+        log.warning(f"{weights.source} was trained with {counted(trained, 'stage')}, but {_IOUS} makes it run {run}.")
 
 
 def load_for_training(model: Detector, weights: Weights, classes: Sequence[str]) -> None:
@@ -43,12 +49,12 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
     given = _placed(weights.tensors, own)
     shared = {name: tensor for name, tensor in given.items() if name in own}
     for_all_classes = ("box_head.deltas.",) * model.config.MODEL.CLS_AGNOSTIC_BBOX_REG
-    by_class = [name for name in shared if name.startswith(_BY_CLASS) and not name.startswith(for_all_classes)]
+    by_class = [name for name in shared if _is_of(name, _BY_CLASS) and not _is_of(name, for_all_classes)]
     may_differ = _BY_ANCHOR + for_all_classes
     kept = {
         name: tensor
         for name, tensor in shared.items()
-        if name not in by_class and (tensor.shape == own[name].shape or not name.startswith(may_differ))
+        if name not in by_class and (tensor.shape == own[name].shape or not _is_of(name, may_differ))
     }
     needed = [
         name
@@ -74,6 +80,17 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
         f"Loaded a detector from {weights}. It knows {len(pairs)} of the {counted(len(classes), 'class')}"
         + (f"; {first_few(afresh)} start afresh." if afresh else ".")
     )
+    if spare := {name.split(".")[2] for name in given if in_first_stage(name) != name and name not in own}:
+        log.info(f"The model has no place for the last {counted(len(spare), 'stage')} of that cascade.")
+
+
+def _is_of(name: str, layers: tuple[str, ...]) -> bool:
+    """Return True if the tensor belongs to one of `layers`, in any stage of a cascade."""
+    return in_first_stage(name).startswith(layers)
+
+
+def _cascade_ious(weights: Weights) -> tuple[float, ...]:
+    return next((tuple(layer[_IOUS]) for layer in reversed(weights.config) if _IOUS in layer), ())
 
 
 def _same_classes(new: Sequence[str], old: Sequence[str]) -> list[tuple[int, int]]:
@@ -134,6 +151,9 @@ def _advice(weights: Weights, misfits: list[str]) -> str:
     if misfits[0].startswith("body.") and "body.res2.0.convs.1.weight" in weights.tensors:
         overrides = " ".join(f"{name} {value}" for name, value in body_settings(weights.tensors).items())
         return f"Its body looks like {overrides}."
+    if misfits[0].startswith("box_head.later.") and misfits[0].endswith(("is missing", "has no place")):
+        shares = bool(_cascade_ious(weights)) and "box_head.later.0.classes.weight" not in weights.tensors
+        return f'Its stages are those of {_IOUS} "{_cascade_ious(weights)}" FAST_RCNN.CASCADE_SHARES_HEAD {shares}.'
     return "Give the config that it was trained with, with --cfg."
 
 

@@ -77,6 +77,21 @@ def test_onnx_agrees_on_other_sizes_and_on_nothing(kind, conventions, rcnn):
         assert [output.shape[:2] for output in outputs[:3]] == [(0, 4), (0,), (0,)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shares_head", [False, True])
+def test_onnx_agrees_on_a_cascade(shares_head, rcnn):
+    """Separate heads have a box for each class here, and the shared one has one for all."""
+    runtime = pytest.importorskip("onnxruntime")
+    cascade = {"FAST_RCNN.CASCADE_IOUS": (0.6, 0.7), "FAST_RCNN.CASCADE_SHARES_HEAD": shares_head}
+    model = untrained("faster", cascade, {"MODEL.CLS_AGNOSTIC_BBOX_REG": shares_head})
+    rcnn("export", model, "--format", "onnx", "-o", "model.onnx")
+    session, ours = runtime.InferenceSession("model.onnx"), load(model, "cpu")
+    for picture in (photograph(128, 128), photograph(57, 301)):
+        (found,), outputs = ours.predict(picture, 0), session.run(None, {"image": np.asarray(picture)})
+        assert len(outputs[0]) == len(found) > 10
+        assert onnx_export._errors(found._found, outputs)[0] < 0.05
+
+
 @pytest.mark.parametrize("conventions", ["detectron", "detectron2", "torchvision"])
 def test_the_onnx_graph_feeds_the_network_as_we_do(conventions):
     runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.export.onnx_network")

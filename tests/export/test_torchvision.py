@@ -13,6 +13,7 @@ from rcnn_cli.weights.read import read_weights
 from rcnn_cli.weights.types import Classes
 from tests.support import slow_but
 from tests.torchvision_models import SIZES, assert_same_detections, photograph, their_detections, their_model
+from tests.untrained import untrained
 
 
 @pytest.mark.parametrize(
@@ -42,3 +43,9 @@ def test_an_exported_state_dict_gives_our_detections_in_torchvision(kind, rcnn):
 
 def test_other_conventions_are_refused_for_torchvision(rcnn, demo_run):
     assert "MODEL.CONVENTIONS is 'detectron2'" in rcnn("export", demo_run, "--format", "torchvision", status=2).err
+
+
+@pytest.mark.parametrize("shares_head", [False, True])
+def test_a_cascade_is_refused_for_torchvision(shares_head, rcnn):
+    model = untrained("faster", {"FAST_RCNN.CASCADE_IOUS": (0.6,), "FAST_RCNN.CASCADE_SHARES_HEAD": shares_head})
+    assert "FAST_RCNN.CASCADE_IOUS is (0.6,)" in rcnn("export", model, "--format", "torchvision", status=2).err

@@ -13,6 +13,9 @@ keys were changed, and no others that bear on the numbers:
 - `dilated` has one box for all classes, `fast_mask` is Fast R-CNN with `MASK_ON`, and `recipe` is `faster` with a GIoU
   loss of weight 3 in the box head.
 
+`cascade_mask` is its `Misc/cascade_mask_rcnn_R_50_FPN_1x.yaml` with the same changes, run with torch 2.16.0 and
+torchvision 0.29.2. Its losses are stored for each stage, where we report their sums.
+
 Detections are `DefaultPredictor`'s. For Fast R-CNN, which that cannot feed, the image and its proposals went through
 the same resize. An RPN's logits are stored as probabilities. Losses are of one batch of two images, drawn at their
 resized size, with bit masks. Detectron2 divides RetinaNet's losses by a moving average of the number of positives,
@@ -38,7 +41,7 @@ from rcnn_cli.weights.read import read_weights
 from tests import detectron2_models as theirs
 from tests.support import FAMILY, MASK_SIDE, RECIPE, batch_of, random_example, small_coco, words, write_coco
 
-KINDS = [*FAMILY, "group_norm"]
+KINDS = [*FAMILY, "group_norm", "cascade_mask"]
 ON_STORED_PROPOSALS = ["fast", "fast_mask"]
 WITHOUT_PYRAMID = ["c4", "dilated", "rpn_c4", "mask_c4"]
 IMAGES = ["doubled", "shrunk"]
@@ -172,7 +175,11 @@ def test_losses_and_gradients_are_detectron2s_when_every_candidate_is_sampled(ki
     model = loaded_model(read_weights(weights_of(kind)), Request((), settings))
     examples = [training_example(model.config, size) for size in sizes_of(kind).training]
     losses = model.losses(batch_of(model.config, examples))
-    expected = {LOSS_NAMES.get(name, name): loss for name, loss in theirs.their_record(kind)["losses"].items()}
+    expected = {}
+    for staged, loss in theirs.their_record(kind)["losses"].items():
+        name = staged.partition("_stage")[0]
+        name = LOSS_NAMES.get(name, name)
+        expected[name] = expected.get(name, 0) + loss
     assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(expected, rel=1e-4)
 
     sum(losses.values()).backward()

@@ -96,6 +96,9 @@ def box_sharing(tensors: Tensors) -> Settings:
 
 def _box_head_settings(tensors: Tensors) -> Settings:
     settings: Settings = {"MODEL.FASTER_RCNN": "rpn.conv.weight" in tensors, **box_sharing(tensors)}
+    if later := count(tensors, r"box_head\.later\.\d+\.classes\.weight"):
+        # Tensors do not show the IoUs, which only training reads. These go on from the usual 0.6 and 0.7.
+        settings["FAST_RCNN.CASCADE_IOUS"] = tuple(min(6 + index, 9) / 10 for index in range(later))
     if (fc6 := tensors.get("box_head.trunk.fc6.weight")) is None:
         return settings
     convs = count(tensors, r"box_head\.trunk\.convs\.\d+\.weight")

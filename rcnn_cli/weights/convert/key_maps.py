@@ -11,6 +11,11 @@ def _ours(stage: int, block: int, conv: int | None) -> str:
     return f"body.res{stage}.{block}." + ("shortcut" if conv is None else f"convs.{conv}")
 
 
+def in_first_stage(name: str) -> str:
+    """Return the name that a tensor of a cascade's later stage has in the first. Other names stay as they are."""
+    return re.sub(r"^box_head\.later\.\d+\.", "box_head.", name)
+
+
 def torchvision_resnet(prefix: str = "") -> Table:
     """Return the table for torchvision's ResNets, whose layer names timm shares."""
     table = {"conv1": "body.stem", "bn1": "body.stem.norm"}
@@ -75,9 +80,11 @@ def detectron2() -> Table:
     for level in range(2, 6):
         table |= {f"backbone.fpn_{kind}{level}": f"fpn.{kind}.p{level}" for kind in ("lateral", "output")}
     for index in range(8):
-        table[f"roi_heads.box_head.conv{index + 1}"] = f"box_head.trunk.convs.{index}"
         table[f"roi_heads.mask_head.mask_fcn{index + 1}"] = f"mask_head.convs.{index}"
         table |= {f"head.{theirs}_subnet.{2 * index}": f"{ours}.{index}" for theirs, ours in _RETINA_TOWERS}
+    table |= _detectron2_box_head("", "box_head") | _detectron2_box_head(".0", "box_head")
+    for index in range(8):  # a cascade numbers all of its stages, and we number those after the first
+        table |= _detectron2_box_head(f".{index + 1}", f"box_head.later.{index}")
     return _with_norms(
         table
         | {
@@ -86,16 +93,22 @@ def detectron2() -> Table:
             "proposal_generator.rpn_head.conv": "rpn.conv",
             "proposal_generator.rpn_head.objectness_logits": "rpn.objectness",
             "proposal_generator.rpn_head.anchor_deltas": "rpn.deltas",
-            "roi_heads.box_head.fc1": "box_head.trunk.fc6",
-            "roi_heads.box_head.fc2": "box_head.trunk.fc7",
-            "roi_heads.box_predictor.cls_score": "box_head.classes",
-            "roi_heads.box_predictor.bbox_pred": "box_head.deltas",
             "roi_heads.mask_head.deconv": "mask_head.upsample",
             "roi_heads.mask_head.predictor": "mask_head.logits",
             "head.cls_score": "classes",
             "head.bbox_pred": "deltas",
         }
     )
+
+
+def _detectron2_box_head(stage: str, ours: str) -> Table:
+    trunk, predictor = f"roi_heads.box_head{stage}", f"roi_heads.box_predictor{stage}"
+    return {f"{trunk}.conv{index + 1}": f"{ours}.trunk.convs.{index}" for index in range(8)} | {
+        f"{trunk}.fc1": f"{ours}.trunk.fc6",
+        f"{trunk}.fc2": f"{ours}.trunk.fc7",
+        f"{predictor}.cls_score": f"{ours}.classes",
+        f"{predictor}.bbox_pred": f"{ours}.deltas",
+    }
 
 
 def detectron() -> Table:

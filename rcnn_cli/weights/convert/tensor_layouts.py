@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rcnn_cli.weights.convert.infer_config import count, pooled_channels
-from rcnn_cli.weights.convert.key_maps import Table
+from rcnn_cli.weights.convert.key_maps import Table, in_first_stage
 from rcnn_cli.weights.types import Tensors
 
 _FC6 = "box_head.trunk.fc6.weight"
@@ -83,7 +83,10 @@ def fc6_by_channel(tensors: Tensors) -> Tensors:
 
 
 def _swap_fc6(tensors: Tensors, shape: tuple[int, int]) -> Tensors:
-    return tensors | {_FC6: tensors[_FC6].unflatten(1, shape).mT.flatten(1)}
+    return {
+        name: tensor.unflatten(1, shape).mT.flatten(1) if in_first_stage(name) == _FC6 else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def background_first(tensors: Tensors) -> Tensors:
@@ -97,9 +100,9 @@ def background_first(tensors: Tensors) -> Tensors:
 
     changed = dict(tensors)
     for name, tensor in tensors.items():
-        if name.startswith("box_head.classes."):
+        if in_first_stage(name).startswith("box_head.classes."):
             changed[name] = tensor.roll(1, 0)
-        elif name.startswith("box_head.deltas."):
+        elif in_first_stage(name).startswith("box_head.deltas."):
             changed[name] = after_zeros(tensor, 4)
         elif name.startswith("mask_head.logits.") and len(tensor) + 1 == len(tensors["box_head.classes.bias"]):
             changed[name] = after_zeros(tensor, 1)
