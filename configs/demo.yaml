@@ -1,5 +1,5 @@
 # A tiny network that learns generated shapes from nothing, with no download.
-_BASE_: finetune.yaml
+_BASE_: finetune_resnet.yaml
 NUM_GPUS: 1
 FIT_LIMITS: true
 MODEL:

@@ -1,5 +1,5 @@
 # For your own data: finetune, starting from torchvision's COCO-trained detector.
-_BASE_: finetune.yaml
+_BASE_: finetune_resnet.yaml
 MODEL:
   CONVENTIONS: torchvision
   CLS_AGNOSTIC_BBOX_REG: false  # as those weights have it

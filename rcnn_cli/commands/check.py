@@ -45,7 +45,8 @@ def check(
             request = asked._replace(cli_overrides=data_settings(data, val, images, exif) | asked.cli_overrides)
             found = read_data(request.build(), findings)
             splits = {"train": found.train, "val": found.val}
-            warn_of_misfit(found, fitted_to(found.train, config, request), findings)
+            config = fitted_to(found.train, config, request)
+            warn_of_misfit(found, config, findings)
         except InputError as error:
             splits = {}
             findings.found.append(Finding("error", str(error)))

@@ -9,7 +9,7 @@ from typer import Option
 from rcnn_cli.commands import options as o
 from rcnn_cli.commands.output import print_json, print_table, say
 from rcnn_cli.files.outputs import results_folder
-from rcnn_cli.messages import InputError, counted, first_few
+from rcnn_cli.messages import InputError, counted, first_few, log
 
 if TYPE_CHECKING:
     from rcnn_cli.config.schema import Config
@@ -48,30 +48,35 @@ def inspect_anchors(
     summary = describe_anchors(config)
     if suggest or has_training_data(config):
         with results_folder(output, config.OUTPUT_DIR, "anchors", ["anchors.png", "boxes.json"]) as folder:
-            summary |= _coverage(config, suggest, folder)
+            summary = _coverage(config, suggest, folder)
+    elif config.FIT.ANCHORS:
+        log.info("This config takes its anchors from the data. These are only the defaults: give --data.")
     (print_json if as_json else _print)(summary)
 
 
 def _coverage(config: "Config", with_suggestion: bool, folder: Path) -> dict[str, Any]:
     from rcnn_cli.data.checks.boxes import for_training
     from rcnn_cli.data.checks.findings import Findings
+    from rcnn_cli.data.fit_recipe import with_fitted_recipe
     from rcnn_cli.data.read import read_training_files
     from rcnn_cli.debug.anchor_coverage import cover, resized_boxes
     from rcnn_cli.debug.anchor_plot import plot_shapes
     from rcnn_cli.debug.anchor_search import suggest
-    from rcnn_cli.debug.anchor_summary import describe_coverage, each_box
+    from rcnn_cli.debug.anchor_summary import describe_anchors, describe_coverage, each_box
     from rcnn_cli.files.atomic import write_json
 
     findings = Findings()
     dataset = for_training(read_training_files(config, findings, images="if present"), config, findings)
     findings.report()
+    config = with_fitted_recipe(config, dataset)
     boxes = resized_boxes(dataset, config)
     if not len(boxes.rows):
         raise InputError(f"{dataset.source} has no usable boxes.")
     coverage = cover(boxes, config)
     plot_shapes(folder / "anchors.png", boxes, coverage, config)
     write_json(folder / "boxes.json", each_box(dataset, boxes, coverage))
-    summary: dict[str, Any] = {"coverage": describe_coverage(dataset, boxes, coverage, config), "folder": str(folder)}
+    summary = describe_anchors(config)
+    summary |= {"coverage": describe_coverage(dataset, boxes, coverage, config), "folder": str(folder)}
     if with_suggestion:
         overrides, matched = suggest(boxes, config, summary["coverage"]["matched"])
         summary["suggestion"] = {"overrides": overrides, "matched": matched}

@@ -12,16 +12,22 @@ from rcnn_cli.config.conventions import CONVENTIONS
 from rcnn_cli.config.detectron_compat import UNREAD
 from rcnn_cli.config.fields import MOST_PIXELS
 from rcnn_cli.config.keys import KEYS, Settings, checked, flatten, nest
+from rcnn_cli.config.parse import RECIPES, read_layers
 from rcnn_cli.config.schema import Config
 from rcnn_cli.config.validate import check_consistency
 
-# Each key in iterations, and the relative key that computes it once the size of the data is known. Setting the first
+# Each key that the data may decide, and the relative key that computes it once the data is known. Setting the first
 # directly switches the second off.
 RELATIVE = {
     "SOLVER.MAX_ITER": "SOLVER.EPOCHS",
     "SOLVER.STEPS": "SOLVER.STEP_FRACTIONS",
     "SOLVER.WARM_UP_ITERS": "SOLVER.WARM_UP_FRACTION",
     "TEST.EVAL_PERIOD": "TEST.EVAL_COUNT",
+    "TRAIN.SCALES": "FIT.OBJECT_SIDE",
+    "TEST.SCALE": "FIT.OBJECT_SIDE",
+    "AUGMENT.CROP": "FIT.CROP",
+    "FPN.RPN_ANCHOR_START_SIZE": "FIT.ANCHORS",
+    "FPN.RPN_ASPECT_RATIOS": "FIT.ANCHORS",
 }
 # The key of an image's shorter side, and that of the cap on its longer one.
 _CAPS = {"TRAIN.SCALES": "TRAIN.MAX_SIZE", "TEST.SCALE": "TEST.MAX_SIZE"}
@@ -49,6 +55,16 @@ class Request(NamedTuple):
         written, built = ChainMap(self.cli_overrides, *reversed(self.files)), flatten(self.build())
         return {cap for cap in _CAPS.values() if built[cap] != written.get(cap, KEYS[cap].default)}
 
+    def recipe_depth(self) -> int:
+        """How many of the lowest layers are those of one of the shipped `RECIPES`."""
+        shipped = (tuple(read_layers(name)) for name in RECIPES)
+        return max((len(layers) for layers in shipped if self.files[: len(layers)] == layers), default=0)
+
+    def over_recipe(self, layer: Settings) -> "Request":
+        """With a `layer` that overrules the shipped recipe, if there is one, and nothing of the user's."""
+        depth = self.recipe_depth()
+        return self._replace(files=(*self.files[:depth], layer, *self.files[depth:])) if depth else self
+
     def build(self, *between: Settings) -> Config:
         return build(*self.files, *between, self.cli_overrides)
 
@@ -59,10 +75,11 @@ def build(*layers: Settings) -> Config:
     for layer in layers:
         if "SOLVER.EPOCHS" in layer:  # an inherited minimum must not lengthen the run that this layer asks for
             settings.pop("SOLVER.MIN_ITER", None)
+        layer = _with_both_scales(layer) if settings.get("FIT.OBJECT_SIDE") else layer
         settings |= _grown_caps(settings, layer) | layer
         settings |= {relative: KEYS[relative].default for outright, relative in RELATIVE.items() if outright in layer}
     conventions = CONVENTIONS[settings.get("MODEL.CONVENTIONS", KEYS["MODEL.CONVENTIONS"].default)]
-    settings = _without_superseded(conventions.defaults | settings)
+    settings = without_superseded(conventions.defaults | settings)
     if settings.get("MODEL.FASTER_RCNN") or settings.get("MODEL.RPN_ONLY"):
         settings["RPN.RPN_ON"] = True
     if settings.get("RPN.RPN_ON") or settings.get("RETINANET.RETINANET_ON"):
@@ -72,6 +89,13 @@ def build(*layers: Settings) -> Config:
     config = msgspec.convert(nest(values) | {"unread": unread}, Config)
     check_consistency(config)
     return config
+
+
+def _with_both_scales(layer: Settings) -> Settings:
+    """Where the data would have decided both, a layer that gives one scale means it for training and for testing."""
+    if "TRAIN.SCALES" in layer:
+        return {"TEST.SCALE": max(checked("TRAIN.SCALES", layer["TRAIN.SCALES"], "In the config"))} | layer
+    return {"TRAIN.SCALES": (layer["TEST.SCALE"],)} | layer if "TEST.SCALE" in layer else layer
 
 
 def _grown_caps(below: Settings, layer: Settings) -> Settings:
@@ -93,10 +117,10 @@ def _grown_caps(below: Settings, layer: Settings) -> Settings:
 
 def settings_of(config: Config) -> Settings:
     """Return the settings from which `build` reproduces `config`."""
-    return _without_superseded(flatten(config))
+    return without_superseded(flatten(config))
 
 
-def _without_superseded(settings: Settings) -> Settings:
+def without_superseded(settings: Settings) -> Settings:
     return {name: value for name, value in settings.items() if not (name in RELATIVE and settings.get(RELATIVE[name]))}
 
 

@@ -17,6 +17,8 @@ MAX_YAML_BYTES = 1 << 20
 MAX_YAML_VALUES = 100_000  # with every alias written out
 MAX_BASES = 32
 RUN, RUN_CONFIG = "run.json", "config.yaml"
+# The shipped configs for a user's own data. Their network is only a default, which other starting weights replace.
+RECIPES = ("finetune", "finetune_small", "finetune_fast", "finetune_resnet", "finetune_resnet_small")
 
 _CHECKOUT = Path(__file__).parents[2]
 SHIPPED = _CHECKOUT / "configs" if (_CHECKOUT / "pyproject.toml").exists() else Path(__file__).parent / "shipped"

@@ -114,6 +114,20 @@ class AugmentConfig(Section, frozen=True):
     )
 
 
+class FitConfig(Section, frozen=True):
+    OBJECT_SIDE: Annotated[
+        NonNegative,
+        about("If not 0, sets `TRAIN.SCALES` and `TEST.SCALE` so that three quarters of the objects are this large."),
+    ] = 0.0
+    SCALES: Annotated[tuple[Pixels, Pixels], about("The least and the most that those may be set to.")] = (256, 800)
+    CROP: Annotated[
+        int,
+        Meta(ge=0, le=MOST_PIXELS),
+        about("If not 0, sets `AUGMENT.CROP` to this, or more if that would cut the large objects."),
+    ] = 0
+    ANCHORS: Annotated[bool, about("Set the pyramid's anchor sizes and ratios from the objects'.")] = False
+
+
 class TestConfig(Section, frozen=True):
     DATASETS: Annotated[tuple[str, ...], about("Validation data. Empty holds out a tenth of the training data.")] = ()
     WEIGHTS: Annotated[str, about("The model that `rcnn eval` scores when it is given none.")] = ""
@@ -166,8 +180,10 @@ class SolverConfig(Section, frozen=True):
     WARM_UP_FACTOR: Annotated[Fraction, about("Share of the rate that warm-up starts at.")] = 1 / 3
     WARM_UP_METHOD: Annotated[Literal["linear", "constant"], about("Whether that share rises to 1.")] = "linear"
 
-    OPTIMIZER: Annotated[Literal["sgd", "adamw"], about("AdamW wants about a fiftieth of SGD's rate.")] = "sgd"
-    MOMENTUM: Annotated[float, Meta(ge=0, lt=1), about("Momentum of SGD, or AdamW's first beta.")] = 0.9
+    OPTIMIZER: Annotated[
+        Literal["sgd", "adamw", "muon"], about("The last two want about a fiftieth of SGD's rate.")
+    ] = "sgd"
+    MOMENTUM: Annotated[float, Meta(ge=0, lt=1), about("Momentum of SGD or Muon, and AdamW's first beta.")] = 0.9
     SCALE_MOMENTUM: Annotated[bool, about("When the rate jumps, scale the velocity with it.")] = True
     SCALE_MOMENTUM_THRESHOLD: Annotated[float, Meta(ge=1), about("A change by more than this factor is a jump.")] = 1.1
     WEIGHT_DECAY: Annotated[NonNegative, about("L2 penalty on weights.")] = 0.0005
@@ -210,6 +226,7 @@ class Config(Section, frozen=True):
     EXPECTED_RESULTS_RTOL: Annotated[NonNegative, about("...plus this share of the value.")] = 0.1
     EXPECTED_RESULTS_SIGMA_TOL: Annotated[NonNegative, about("Or by this many deviations, where one is given.")] = 4
 
+    FIT: FitConfig = FitConfig()
     MODEL: ModelConfig = ModelConfig()
     RESNETS: ResNetConfig = ResNetConfig()
     GROUP_NORM: GroupNormConfig = GroupNormConfig()

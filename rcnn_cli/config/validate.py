@@ -56,8 +56,9 @@ def check_consistency(config: Config) -> None:
             raise InputError(f"{name} must start with 0 and rise, as {sorted({0, *steps})} does, but it is {steps}.")
         if solver.LR_POLICY == "steps_with_lrs" and len(solver.LRS) != len(steps):
             raise InputError(f"SOLVER.LRS needs one rate for each of the {len(steps)} entries of {name}.")
-    if (zoom := config.AUGMENT.ZOOM)[0] > zoom[1]:
-        raise InputError(f"AUGMENT.ZOOM must be the least factor and then the greatest, but it is {zoom}.")
+    for name in ("AUGMENT.ZOOM", "FIT.SCALES"):
+        if settings[name][0] > settings[name][1]:
+            raise InputError(f"{name} must be the least and then the most, but it is {settings[name]}.")
     if (levels := config.PIXEL_RANGE) and not (len(levels) == 2 and levels[0] < levels[1]):
         raise InputError(f"PIXEL_RANGE must be a low level and a higher one, as in (0, 4095), but it is {levels}.")
     if (config.GROUP_NORM.NUM_GROUPS > 0) == (config.GROUP_NORM.DIM_PER_GP > 0):

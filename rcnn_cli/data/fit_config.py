@@ -1,4 +1,4 @@
-"""Config keys that depend on the training data: the number of classes, the pixel range, and per-image limits."""
+"""Config keys that depend on the training data: the number of classes, the pixel range, sizes and limits."""
 
 from rcnn_cli.config.limits import raised_limits
 from rcnn_cli.config.merge import Request, updated
@@ -7,12 +7,14 @@ from rcnn_cli.data.checks.boxes import warn_of_detection_limit
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.checks.pixel_range import warn_of_levels, with_pixel_range
 from rcnn_cli.data.dataset import Dataset
+from rcnn_cli.data.fit_recipe import with_fitted_recipe
 from rcnn_cli.data.splits.assign import Data
 from rcnn_cli.messages import InputError, counted, log
 
 
 def fitted_to(train: Dataset, config: Config, request: Request) -> Config:
-    return _with_limits(with_pixel_range(with_class_count(config, request, train), train), request, train)
+    config = with_pixel_range(with_class_count(config, request, train), train)
+    return _with_limits(with_fitted_recipe(config, train), request, train)
 
 
 def warn_of_misfit(data: Data, config: Config, findings: Findings) -> None:

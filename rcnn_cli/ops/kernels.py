@@ -9,6 +9,7 @@ from torch import Tensor
 from rcnn_cli.ops import conv, focal_loss, matching, nms, roi_align, rows, sampling
 from rcnn_cli.ops.pyramid import Pyramid
 
+Function = Callable[..., Tensor]
 Convolve = Callable[[Tensor, Tensor, Tensor | None, conv.Geometry, Tensor | None, bool], Tensor]
 Linear = Callable[[Tensor, Tensor, Tensor], Tensor]
 Lateral = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -24,7 +25,6 @@ class Kernels(NamedTuple):
     """One implementation of each operation. The defaults are the references: plain PyTorch, for any device."""
 
     stage: Stage | None = None  # None runs the ResNet's blocks one by one, which is the reference
-    attention: Callable[..., Tensor] | None = None  # None leaves a backbone's calls of PyTorch's as they are
     lateral: Lateral = conv.lateral
     max_pool: Callable[[Tensor], Tensor] = conv.max_pool
     focal_loss: FocalLoss = focal_loss.focal_loss
@@ -35,6 +35,7 @@ class Kernels(NamedTuple):
     random_keys: RandomKeys = sampling.random_keys
     roi_align: RoIAlign = roi_align.roi_align
     on_rows: Callable[..., Tensor] = rows.on_every_row
+    substitutes: tuple[tuple[Function, Function], ...] = ()  # one of PyTorch's, and what others' backbones call instead
 
     def __deepcopy__(self, memo: object) -> "Kernels":
         return self

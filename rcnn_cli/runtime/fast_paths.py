@@ -9,20 +9,24 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from rcnn_cli.ops import rows
-from rcnn_cli.ops.fast import attention_cpu, conv_cudnn, conv_winograd, linear_onednn, stage_fused
-from rcnn_cli.ops.kernels import Kernels
+from rcnn_cli.ops.fast import attention_cpu, conv_cudnn, conv_winograd, depthwise_cpu, linear_onednn, stage_fused
+from rcnn_cli.ops.kernels import Function, Kernels
 
 # The fast paths that each one depends on. The reference NMS synchronises with the host, which a CUDA graph cannot do.
 NEEDS = {"products": ("cudnn", "triton"), "graphs": ("triton",)}
+_SUBSTITUTES: dict[str, tuple[Function, Function]] = {
+    "attention": (F.scaled_dot_product_attention, attention_cpu.attention),
+    "depthwise": (F.conv2d, depthwise_cpu.conv2d),
+}
 
 
 def cpu_fast_paths(dtype: torch.dtype) -> tuple[str, ...]:
     has_onednn = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-    if has_onednn and dtype == torch.float32:
-        return ("rows", "onednn", "winograd")
-    return ("rows", "attention") if has_onednn and dtype == torch.bfloat16 else ("rows",)
+    of_onednn = {torch.float32: ("onednn", "winograd", "depthwise"), torch.bfloat16: ("attention", "depthwise")}
+    return ("rows", *of_onednn.get(dtype, ())) if has_onednn else ("rows",)
 
 
 def gpu_fast_paths(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
@@ -36,11 +40,9 @@ def gpu_fast_paths(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
 
 
 def kernels_with(fast_paths: Sequence[str]) -> Kernels:
-    kernels = Kernels()
+    kernels = Kernels(substitutes=tuple(pair for name, pair in _SUBSTITUTES.items() if name in fast_paths))
     if "rows" in fast_paths:
         kernels = kernels._replace(on_rows=rows.on_valid_rows)
-    if "attention" in fast_paths:
-        kernels = kernels._replace(attention=attention_cpu.attention)
     if "winograd" in fast_paths:
         kernels = kernels._replace(conv=conv_winograd.conv)
     if "onednn" in fast_paths:

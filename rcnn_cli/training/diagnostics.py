@@ -24,7 +24,7 @@ class Divergence(RunError):
 
 def warn_of_rate(config: Config) -> None:
     solver = config.SOLVER
-    usual = _ADAMW_RATE if solver.OPTIMIZER == "adamw" else _RATE_AN_IMAGE * config.batch_size
+    usual = _RATE_AN_IMAGE * config.batch_size if solver.OPTIMIZER == "sgd" else _ADAMW_RATE
     name, rate = ("LRS", max(solver.LRS)) if solver.LR_POLICY == "steps_with_lrs" else ("BASE_LR", solver.BASE_LR)
     if rate > _FAR_ABOVE * usual:
         log.warning(

@@ -4,7 +4,7 @@ The update, the test that a gradient is finite, and the sum over processes are t
 and not a few for each of 160 layers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -19,30 +19,35 @@ _ALIGNMENT = 64
 
 
 class Span(NamedTuple):
-    """The part of the flat tensor that one parameter group takes."""
+    """The part of the flat tensor that one parameter group takes: either its matrices, or its other members."""
 
     elements: slice
     lr_factor: float
     weight_decay: float
+    matrices: list[tuple[slice, int]]  # the elements of each, and its number of rows
 
 
 class FlatParameters:
-    def __init__(self, model: Detector) -> None:
+    def __init__(self, model: Detector, is_matrix: Callable[[str, Tensor], bool]) -> None:
+        """`is_matrix` tells, by name and value, the weights that the optimizer cannot treat as mere numbers."""
         groups = model.parameter_groups()
         group_of = {parameter: index for index, group in enumerate(groups) for parameter in group.parameters}
         trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if left_out := [name for name, weight in trainable.items() if weight not in group_of]:
             raise InputError(f"`parameter_groups` leaves out {first_few(left_out)}. Add it to a group, or freeze it.")
-        self.named = dict(sorted(trainable.items(), key=lambda item: group_of[item[1]]))
+        kind_of = {weight: (group_of[weight], is_matrix(name, weight)) for name, weight in trainable.items()}
+        self.named = dict(sorted(trainable.items(), key=lambda item: kind_of[item[1]]))
         self.starts: list[int] = []
         self.spans: list[Span] = []
         end = 0
-        for index, weights in groupby(self.named.values(), group_of.__getitem__):
-            first = end
+        for (index, are_matrices), weights in groupby(self.named.values(), kind_of.__getitem__):
+            first, group, matrices = end, groups[index], []
             for weight in weights:
                 self.starts.append(end)
+                if are_matrices:
+                    matrices.append((slice(end, end + weight.numel()), len(weight)))
                 end += -(-weight.numel() // _ALIGNMENT) * _ALIGNMENT
-            self.spans.append(Span(slice(first, end), groups[index].lr_factor, groups[index].weight_decay))
+            self.spans.append(Span(slice(first, end), group.lr_factor, group.weight_decay, matrices))
         self.flat = next(iter(trainable.values())).new_zeros(end)
         for weight, place in zip(self.named.values(), self.views(self.flat).values()):
             weight.data = place.copy_(weight.data)

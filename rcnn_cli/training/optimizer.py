@@ -1,4 +1,4 @@
-"""The update of the weights: Detectron's SGD with momentum, or AdamW (Loshchilov and Hutter 2019)."""
+"""The update of the weights: Detectron's SGD, AdamW (Loshchilov and Hutter 2019), or Muon (Jordan et al. 2024)."""
 
 from abc import ABC, abstractmethod
 
@@ -7,17 +7,25 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from rcnn_cli.config.schema import SolverConfig
+from rcnn_cli.model.detector import BODY, Detector
 from rcnn_cli.training.flat_parameters import FlatParameters, Span
 from rcnn_cli.training.lr_schedule import learning_rate, momentum
 from rcnn_cli.weights.types import Tensors
 
+_OUTPUT_LAYERS = ("objectness.weight", "classes.weight", "deltas.weight", "logits.weight")
+_NARROWEST_MATRIX = 16
+_MUON_STEP = 0.4  # the root mean square of its step's entries, over the rate. AdamW's is about 0.2
+
 
 class Optimizer(ABC):
-    def __init__(self, parameters: FlatParameters, options: SolverConfig) -> None:
-        self.parameters = parameters
-        self.options = options
-        self.velocity = torch.zeros_like(parameters.flat)
+    def __init__(self, model: Detector, dtype: torch.dtype = torch.float32) -> None:
+        """It moves the model's weights into one flat tensor. `dtype` is for products of matrices."""
+        self.parameters = FlatParameters(model, self.is_matrix)
+        self.options, self.dtype = model.config.SOLVER, dtype
+        self.velocity = torch.zeros_like(self.parameters.flat)
+
+    def is_matrix(self, name: str, weight: Tensor) -> bool:
+        return False
 
     def update(self, gradient: Tensor, is_finite: Tensor, iteration: int) -> None:
         """Take one step, unless `is_finite` is false. The device decides that, so the host does not wait for it."""
@@ -59,10 +67,10 @@ class Sgd(Optimizer):
 
 
 class AdamW(Optimizer):
-    def __init__(self, parameters: FlatParameters, options: SolverConfig) -> None:
-        super().__init__(parameters, options)
-        self.squares = torch.zeros_like(parameters.flat)
-        self.steps = parameters.flat.new_zeros(())
+    def __init__(self, model: Detector, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(model, dtype)
+        self.squares = torch.zeros_like(self.velocity)
+        self.steps = self.velocity.new_zeros(())
 
     def update(self, gradient: Tensor, is_finite: Tensor, iteration: int) -> None:
         super().update(gradient, is_finite, iteration)
@@ -95,4 +103,42 @@ class AdamW(Optimizer):
         return super().state() | self._named("squares", self.squares) | steps
 
 
-OPTIMIZERS: dict[str, type[Sgd | AdamW]] = {"sgd": Sgd, "adamw": AdamW}
+class Muon(AdamW):
+    """Orthogonal steps for the hidden layers of the neck and the heads, and AdamW for the rest.
+
+    A new layer's inputs are much alike, so a few directions make up most of its gradient, and AdamW is slow to learn
+    the others. An orthogonal step goes equally far in all of them.
+    """
+
+    def is_matrix(self, name: str, weight: Tensor) -> bool:
+        is_hidden = not name.startswith(BODY) and not name.endswith(_OUTPUT_LAYERS)
+        return is_hidden and weight.ndim > 1 and min(weight.shape[:2]) >= _NARROWEST_MATRIX
+
+    def _update(self, span: Span, gradient: Tensor, skip: Tensor | None, iteration: int) -> None:
+        if not span.matrices:
+            super()._update(span, gradient, skip, iteration)
+            return
+        [weights], [gradients], [velocity] = self._parts(span, self.parameters.flat, gradient, self.velocity)
+        goes = weights.new_ones(()) if skip is None else 1 - skip
+        rate = goes * (learning_rate(iteration, self.options) * span.lr_factor)
+        velocity.lerp_(gradients.nan_to_num_(0, 0, 0), goes * (1 - self.options.MOMENTUM))
+        weights.mul_(1 - rate * span.weight_decay)
+        for elements, rows in span.matrices:
+            ahead = gradient[elements].lerp(self.velocity[elements], self.options.MOMENTUM).view(rows, -1)  # Nesterov's
+            step = orthogonalised(ahead, self.dtype)
+            matrix = self.parameters.flat[elements].view(rows, -1)
+            matrix.addcmul_(step, rate, value=-_MUON_STEP * max(step.shape) ** 0.5)
+
+
+def orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """`matrix` with its singular values brought near 1, by Newton-Schulz steps with Jordan's coefficients."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T, dtype).T
+    x = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+OPTIMIZERS: dict[str, type[Sgd | AdamW]] = {"sgd": Sgd, "adamw": AdamW, "muon": Muon}

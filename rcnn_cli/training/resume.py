@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 
 from rcnn_cli.config.keys import checked, flatten
-from rcnn_cli.config.merge import Request, build, fit_schedule, updated
+from rcnn_cli.config.merge import Request, build, fit_schedule, updated, without_superseded
 from rcnn_cli.config.parse import RUN, RUN_CONFIG
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.findings import Findings
@@ -95,6 +95,17 @@ def _changed_weights(config: Config, about: Record) -> list[str]:
     if (weights := starting_weights(config)) and _checksum(weights) == about["weights"]:
         return []
     return [f"TRAIN.WEIGHTS {source} no longer holds the weights that it started from"]
+
+
+def with_first_recipe(request: Request, about: Record) -> Request:
+    """`request` as it was meant when the run began, if that was before `finetune` and `finetune_small` left ResNet.
+
+    The run's own first settings then take the shipped recipe's place, and what the user gives on top is compared.
+    """
+    if "AUGMENT.CROP" in about["asked"] or not (depth := request.recipe_depth()):
+        return request
+    first = without_superseded({name: checked(name, value, RUN) for name, value in about["asked"].items()})
+    return request._replace(files=(first, *request.files[depth:]))
 
 
 def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config, Data]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rcnn_cli.config.architectures import OWN_BODY, body_of
+from rcnn_cli.config.keys import NO_AUGMENTATION
 from rcnn_cli.config.merge import Request, build, settings_of, to_yaml
 from rcnn_cli.config.parse import RUN_CONFIG
 from rcnn_cli.config.schema import Config
@@ -63,6 +64,10 @@ class Job(NamedTuple):
 
 def prepare(request: Request, folder: RunFolder, own: OwnCode) -> Job | Record:
     """The job to run, or the stored result if there is nothing left to do."""
+    about = folder.about()
+    request = request if about is None else resume.with_first_recipe(request, about)
+    if own.augment:  # it takes the place of the recipe's own, which would not move its `extras`
+        request = request.over_recipe(NO_AUGMENTATION)
     asked = request.build()
     require_model(asked)
     warn_of_unread_anchors(asked)
@@ -72,7 +77,6 @@ def prepare(request: Request, folder: RunFolder, own: OwnCode) -> Job | Record:
         raise InputError("`augment` must be a function of a sample and a random generator.")
     if own.augment and asked.stored_proposals:
         raise InputError("`augment` cannot be used with stored proposals, which would not move with the image.")
-    about = folder.about()
     if about is None:
         resume.mention_unfinished(asked, folder)
         require_data(asked)  # a wrong path should not have to wait for a download

@@ -14,7 +14,6 @@ from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.runtime.out_of_memory import OutOfMemory, out_of_memory_or_raise
 from rcnn_cli.structures import Batch
 from rcnn_cli.training.averaging import WeightAverage
-from rcnn_cli.training.flat_parameters import FlatParameters
 from rcnn_cli.training.optimizer import OPTIMIZERS
 from rcnn_cli.weights.types import Tensors
 
@@ -44,8 +43,8 @@ class Step:
         self.model = model.to(runtime.device).with_kernels(runtime.kernels)
         self.config = model.config
         self.runtime, self.process_group = runtime, process_group
-        self.parameters = FlatParameters(model)
-        self.optimizer = OPTIMIZERS[self.config.SOLVER.OPTIMIZER](self.parameters, self.config.SOLVER)
+        self.optimizer = OPTIMIZERS[self.config.SOLVER.OPTIMIZER](model, runtime.dtype)
+        self.parameters = self.optimizer.parameters
         self.average = WeightAverage(self.parameters, self.config.SOLVER.EMA_DECAY)
         # The losses and flags follow the gradient in one buffer, so that one exchange carries them all.
         sizes = [len(self.parameters.flat), _MOST_TERMS, 1, len(ControlFlags._fields)]

@@ -1,10 +1,11 @@
 """The architecture settings that a training config inherits when its starting weights are a whole detector."""
 
-from rcnn_cli.config.architectures import has_box_head
+from rcnn_cli.config.architectures import body_of, has_box_head
 from rcnn_cli.config.keys import Settings, flatten
 from rcnn_cli.config.merge import Request, build
-from rcnn_cli.config.parse import read_layers
+from rcnn_cli.config.parse import RECIPES, read_layers
 from rcnn_cli.config.schema import Config
+from rcnn_cli.weights.convert.infer_config import body_settings
 from rcnn_cli.weights.types import NETWORK_SECTIONS, OUTPUT_KEYS, PREPROCESSING_KEYS, Weights
 
 # Keys in the network's sections that only affect inference.
@@ -13,6 +14,7 @@ OF_TESTING = ("RETINANET.INFERENCE_TH", "RETINANET.PRE_NMS_TOP_N", "MRCNN.THRESH
 KIND = ("MODEL.CONV_BODY", "MODEL.FASTER_RCNN", "MODEL.RPN_ONLY", "RETINANET.RETINANET_ON")
 _DECIDED_ELSEWHERE = (*PREPROCESSING_KEYS, *OUTPUT_KEYS, "MODEL.NUM_CLASSES", "RESNETS.NORM_EPSILON")
 _WIDTHS = ("FPN.DIM", "FAST_RCNN.MLP_HEAD_DIM", "FAST_RCNN.CONV_HEAD_DIM", "MRCNN.DIM_REDUCED", "MRCNN.CONV_HEAD_DIM")
+_OF_BODY = ("MODEL.CONV_BODY", "RESNETS.", "FPN.DETAIL_DIM", "FPN.DEEP_MAPS")
 
 
 def is_of_network(name: str) -> bool:
@@ -22,14 +24,18 @@ def is_of_network(name: str) -> bool:
 def brought_by(weights: Weights, request: Request) -> Settings:
     """Return the architecture settings that `weights` contribute: all of them, unless the user has chosen a network.
 
-    In that case only the layer widths are inherited, since no other widths would fit the tensors.
+    In that case only the layer widths are inherited, since no other widths would fit the tensors. A body of timm's
+    is no such choice: it always goes with its weights.
     """
+    is_chosen = _chooses_network(request)
+    keeps_body = is_chosen and not body_of(request.build()).timm_name
     if not weights.is_detector:
-        return {}
+        return {} if keeps_body or weights.origin == "timm" else body_settings(weights.tensors)
     own = build(*weights.config)
     settings = {name: value for name, value in _architecture(own).items() if not name.startswith(_lacking(own))}
-    if _chooses_network(request):
-        return {name: value for name, value in settings.items() if name in _WIDTHS}
+    if is_chosen:
+        inherited = _WIDTHS + (() if keeps_body else _OF_BODY)
+        return {name: value for name, value in settings.items() if name.startswith(inherited)}
     if weights.origin != "rcnn" or not own.MODEL.MASK_ON:  # a published Mask R-CNN is a common start for boxes alone
         del settings["MODEL.MASK_ON"]
     return settings
@@ -48,11 +54,12 @@ def _lacking(config: Config) -> tuple[str, ...]:
 
 
 def _chooses_network(request: Request) -> bool:
-    """Return True if the config files describe another network than the default, or the command line picks one.
+    """Return True if the config files describe another network than a recipe's own, or the command line picks one.
 
     `MODEL.MASK_ON` alone does not count.
     """
-    given, default = (
-        _architecture(build(*layers, {"MODEL.MASK_ON": False})) for layers in (request.files, read_layers("finetune"))
+    given, *of_recipes = (
+        _architecture(build(*layers, {"MODEL.MASK_ON": False}))
+        for layers in (request.files, *map(read_layers, RECIPES))
     )
-    return given != default or any(name in request.cli_overrides for name in KIND)
+    return given not in of_recipes or any(name in request.cli_overrides for name in KIND)

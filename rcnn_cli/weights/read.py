@@ -1,5 +1,7 @@
 """From whatever the user names to `Weights`. Nothing in a file is ever run."""
 
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ _OLD_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 def read_weights(source: str, epsilon: float = -1, timm_name: str = "") -> Weights:
-    """With a `timm_name`, a file that is not ours is taken for that network's classifier."""
+    """With a `timm_name`, a file that is not ours is first tried as that network's classifier."""
     path = fetch(source)
     path = _inside(path) if path.is_dir() else path
     if path.suffix == ".onnx":
@@ -40,9 +42,18 @@ def read_weights(source: str, epsilon: float = -1, timm_name: str = "") -> Weigh
             return _ours(source, path, content, record)
     else:
         content = read_torch(path) if start.startswith(b"PK") or _OLD_TORCH_MAGIC in start else read_pickle(path)
-    if timm_name := timm_name_of(source) or timm_name:
-        return from_timm(source, timm_name, unwrapped(content, source))
-    return imported(source, path, unwrapped(content, source), content if isinstance(content, dict) else {}, epsilon)
+    tensors = unwrapped(content, source)
+    if named := timm_name_of(source):
+        return from_timm(source, named, tensors)
+    as_resnet = partial(imported, source, path, tensors, content if isinstance(content, dict) else {}, epsilon)
+    if not timm_name:
+        return as_resnet()
+    try:
+        return from_timm(source, timm_name, tensors)
+    except InputError:
+        with suppress(InputError):
+            return as_resnet()
+        raise
 
 
 def _inside(folder: Path) -> Path:

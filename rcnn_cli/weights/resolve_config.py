@@ -1,7 +1,7 @@
 """The final config: what the user asked for, with what the data and the weights decide."""
 
 from rcnn_cli.config.keys import Settings, checked, flatten
-from rcnn_cli.config.merge import Request, build, fit_schedule, updated
+from rcnn_cli.config.merge import Request, build, fit_schedule, settings_of, updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.fit_config import fitted_to
@@ -74,8 +74,13 @@ def for_inference(request: Request, weights: Weights) -> Config:
     count = {"MODEL.NUM_CLASSES": len(weights.classes.names) + 1}
     if weights.origin != "rcnn" and request.files:
         return updated(with_weights(request, weights), count)
+    stated = settings_of(build(*request.files))  # without what a recipe leaves to the training data
     files = [
-        {name: value for name, value in layer.items() if value != () and not _is_the_models_own(name)}
+        {
+            name: value
+            for name, value in layer.items()
+            if value != () and name in stated and not _is_the_models_own(name)
+        }
         for layer in request.files
     ]
     config = build(*weights.config, *files, weights.implied_settings, request.cli_overrides, count)
@@ -97,4 +102,4 @@ def _tell_what_is_taken(request: Request, weights: Weights, settings: Settings) 
 
 
 def _is_the_models_own(name: str) -> bool:
-    return is_of_network(name) or name == "PIXEL_RANGE"
+    return is_of_network(name) or name.startswith(("PIXEL_RANGE", "FIT."))

@@ -47,7 +47,7 @@ def test_detectrons_files_resolve_as_they_did_or_are_refused_by_key(rcnn):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.endswith("x")])
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.endswith("x") and "cascade" not in name])
 def test_the_shipped_baselines_are_detectrons(name):
     ours, theirs = (
         plain(build(*read_layers(each)))

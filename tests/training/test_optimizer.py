@@ -11,9 +11,8 @@ from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.layers import Conv
 from rcnn_cli.runtime.device import Runtime
 from rcnn_cli.runtime.distributed import ProcessGroup
-from rcnn_cli.training.flat_parameters import FlatParameters
 from rcnn_cli.training.lr_schedule import learning_rate
-from rcnn_cli.training.optimizer import OPTIMIZERS
+from rcnn_cli.training.optimizer import OPTIMIZERS, orthogonalised
 from rcnn_cli.training.step import Step
 from tests.support import CPU, demo_config, random_batch
 
@@ -50,14 +49,14 @@ SCHEDULE = {
 class TwoLayers(RpnOnly):
     """A detector as far as its parameter groups go."""
 
-    def __init__(self, config):
-        super().__init__(config, Backbone(), Conv(2, 4, 3, config.GROUP_NORM), Conv(4, 3, 1))
+    def __init__(self, config, inputs=2, width=4):
+        super().__init__(config, Backbone(), Conv(inputs, width, 3, config.GROUP_NORM), Conv(width, 3, 1))
 
 
 def solve(config, model, steps):
     """Yields each step's gradients, once it has been taken."""
-    parameters = FlatParameters(model)
-    optimizer = OPTIMIZERS[config.SOLVER.OPTIMIZER](parameters, config.SOLVER)
+    optimizer = OPTIMIZERS[config.SOLVER.OPTIMIZER](model)
+    parameters = optimizer.parameters
     for iteration in range(steps):
         optimizer.update(torch.full_like(parameters.flat, torch.nan), torch.tensor(False), iteration)  # must do nothing
         gradient = torch.randn_like(parameters.flat)
@@ -95,3 +94,47 @@ def test_under_other_conventions_it_is_pytorchs(name, theirs, options):
             weight.grad = gradients[name]
         optimiser.step()
     assert_close({name: weight.data for name, weight in model.named_parameters()}, weights, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(16, 200), (200, 16), (24, 40)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_their_values(shape):
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    uneven = left * torch.logspace(0, -2, min(shape)) @ right
+    between = left.T @ orthogonalised(1000 * uneven, torch.float32) @ right.T
+    assert_close(between, between.diagonal().diag(), atol=1e-3, rtol=0)
+    assert 0.65 < between.diagonal().min() <= between.diagonal().max() < 1.25
+    assert not orthogonalised(torch.zeros(shape), torch.float32).any()
+
+
+def test_muon_is_pytorchs_for_a_hidden_layer_and_adamw_for_the_rest():
+    settings = {"MODEL.CONVENTIONS": "torchvision", "SOLVER.OPTIMIZER": "muon", "SOLVER.WEIGHT_DECAY_GN": 0.05}
+    config = build(SCHEDULE, settings)
+    model = TwoLayers(config, inputs=16, width=32)
+    rest = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    matrix = rest.pop("fpn.weight").flatten(1)
+    # Its steps are matched to AdamW's in size, and ours are twice that.
+    muon = torch.optim.Muon([matrix], weight_decay=0.05 / 2, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(rest.values(), weight_decay=0.05)
+    for iteration, gradients in solve(config, model, 10):
+        matrix.grad = gradients["fpn.weight"].flatten(1)
+        for name, weight in rest.items():
+            weight.grad = gradients[name]
+        for optimiser, factor in ((muon, 2), (adamw, 1)):
+            optimiser.param_groups[0]["lr"] = factor * learning_rate(iteration, config.SOLVER)
+            optimiser.step()
+    ours = {name: weight.data for name, weight in model.named_parameters()}
+    assert (ours.pop("fpn.weight").flatten(1) - matrix).norm() < 0.03 * matrix.norm()  # it works in bf16
+    assert_close(ours, rest, atol=1e-4, rtol=1e-4)
+
+
+def test_each_block_of_the_body_learns_more_slowly_than_the_next():
+    model = build_detector(demo_config({"SOLVER.LAYER_DECAY": 0.5, "SOLVER.BODY_LR_FACTOR": 0.2}))
+    rates = {weight: group.lr_factor for group in model.parameter_groups() for weight in group.parameters}
+    expected = {
+        "fpn.output.p2.weight": 1,
+        "body.res5.1.convs.1.weight": 0.2,
+        "body.res5.0.shortcut.weight": 0.1,
+        "body.res4.1.convs.0.weight": 0.05,
+        "body.stem.weight": 0.2 / 2**8,  # under ResNet-18's eight blocks
+    }
+    assert {name: rates[model.get_parameter(name)] for name in expected} == pytest.approx(expected)

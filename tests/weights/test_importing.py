@@ -303,7 +303,9 @@ def test_a_file_that_is_cut_off_foreign_or_mismatched_is_refused_by_name(rcnn, d
     torch.save({"encoder.layer.0.weight": torch.ones(1)}, "foreign.pth")
     assert "encoder.layer.0.weight" in rcnn("eval", "foreign.pth", status=2).err
     assert "only a body" in rcnn("predict", "body.pth", shapes / "images", status=2).err
-    said = rcnn("train", "--data", shapes, "TRAIN.WEIGHTS=body.pth", status=2).err
+    said = rcnn(
+        "train", "--cfg", "e2e_faster_rcnn_R-50-FPN_1x", "--data", shapes, "TRAIN.WEIGHTS=body.pth", status=2
+    ).err
     assert "body.res2.0.convs.0.weight is [64, 64, 3, 3], not [64, 64, 1, 1]" in said
     assert "FPN.add_fpn_ResNet18_conv5_body" in said
     tensors, record = read_tensors(best)

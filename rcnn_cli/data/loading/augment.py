@@ -75,16 +75,16 @@ def _moved(example: Example, order: list[int], factors: Array | int, shift: Arra
 
 
 def _turned(piece: _Piece, options: AugmentConfig, rng: np.random.Generator) -> _Piece:
-    """With the sampler's own mirroring, a swap of the axes and a vertical flip give all eight of a square's poses."""
+    """With the sampler's own mirroring, a vertical flip and then a swap of the axes give all eight of a square's poses."""
     image, example = piece
     swaps, flips = rng.random(2) < 0.5
-    if options.QUARTER_TURNS and swaps:
-        image = image.transpose(Image.Transpose.TRANSPOSE)
-        example = _moved(example, [1, 0, 3, 2], 1, 0)._replace(gt_masks=example.gt_masks.swapaxes(1, 2))
     if (options.VERTICAL_FLIPS or options.QUARTER_TURNS) and flips:
         image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         example = _moved(example, [0, 3, 2, 1], np.array([1, -1, 1, -1]), np.array([0, 1, 0, 1]) * image.height)
         example = example._replace(gt_masks=example.gt_masks[:, ::-1])
+    if options.QUARTER_TURNS and swaps:
+        image = image.transpose(Image.Transpose.TRANSPOSE)
+        example = _moved(example, [1, 0, 3, 2], 1, 0)._replace(gt_masks=example.gt_masks.swapaxes(1, 2))
     return _Piece(image, example)
 
 

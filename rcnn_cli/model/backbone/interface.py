@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -54,10 +53,10 @@ class _WithKernels(TorchFunctionMode):
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
-        self.instead = {F.scaled_dot_product_attention: kernels.attention}
+        self.instead = dict(kernels.substitutes)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self.instead.get(func) or func)(*args, **(kwargs or {}))
+        return self.instead.get(func, func)(*args, **(kwargs or {}))
 
 
 class AdaptedBackbone(Backbone):
@@ -93,7 +92,7 @@ class AdaptedBackbone(Backbone):
         is_half = pixels.dtype != torch.float32
         with (
             torch.autocast(pixels.device.type, pixels.dtype, cache_enabled=False) if is_half else nullcontext(),
-            _WithKernels(self.kernels) if self.kernels.attention else nullcontext(),
+            _WithKernels(self.kernels) if self.kernels.substitutes else nullcontext(),
         ):
             maps = self._maps(pixels)
         return [level.to(pixels.dtype, memory_format=torch.channels_last) for level in maps]

@@ -15,9 +15,11 @@ _TOKENS = range(256, 4097)  # with fewer, the loop costs more than it gains; wit
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *options: Any, **named: Any) -> Tensor:
     """`F.scaled_dot_product_attention`, which still does whatever has a mask, dropout or a scale of its own."""
-    is_plain = not options and not any(isinstance(option, Tensor) or option for option in named.values())
-    is_plain = is_plain and query.dtype == key.dtype == value.dtype and query.shape == key.shape and query.ndim == 4
-    if not (is_plain and query.shape[2] in _TOKENS):
+    has_options = bool(options) or any(
+        option is not None and (name in ("attn_mask", "scale") or option) for name, option in named.items()
+    )
+    are_alike = query.dtype == key.dtype == value.dtype and query.shape == key.shape and query.ndim == 4
+    if has_options or not are_alike or query.shape[2] not in _TOKENS:
         return F.scaled_dot_product_attention(query, key, value, *options, **named)
     heads = zip((query * query.shape[3] ** -0.5).flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1))
     return torch.stack([(q @ k.mT).softmax(1) @ v for q, k, v in heads]).unflatten(0, query.shape[:2])

@@ -1,104 +1,113 @@
-"""A user's augmentation function: what it is given, and what becomes of what it returns."""
+"""The AUGMENT section. Objects are painted in colours of their own, so the pixels say where each one has gone."""
 
-import random
-from pathlib import Path
+import pickle
 
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_allclose
+from hypothesis import given
+from hypothesis import strategies as st
 
+from rcnn_cli.config.merge import updated
 from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.loading.augment import augmented_example
 from rcnn_cli.data.loading.examples import SampleSpec, training_example
-from rcnn_cli.data.loading.own_augment import own_example
-from rcnn_cli.data.read import read_training_files
-from rcnn_cli.messages import RunError
-from tests.support import demo_config, small_coco, write_coco
+from rcnn_cli.data.loading.sampler import TrainingSampler
+from rcnn_cli.data.splits.assign import read_data
+from rcnn_cli.ops.masks import crop_masks
+from tests.support import demo_config, seeds, small_coco, words, write_coco
 
-SPEC = SampleSpec(0, 80, 100)
-
-
-@pytest.fixture
-def data():
-    """An image of 100x80, with a triangle whose foot is on the left, and an object with no mask."""
-    coco = small_coco([[[10, 10, 30, 20], [70, 50, 20, 20]]])
-    coco["annotations"][0]["segmentation"] = [[10, 10, 40, 10, 10, 30]]
-    config = demo_config({"MODEL.MASK_ON": True, "TRAIN.DATASETS": (str(write_coco(Path("data"), coco)),)})
-    return read_training_files(config, Findings()), config
+BOXES = [[10, 8, 40, 30], [70, 50, 44, 24]]  # a red object and a green one, on black
+EVERYTHING = {"AUGMENT.ZOOM": (0.5, 2.0), "AUGMENT.QUARTER_TURNS": True, "AUGMENT.MOSAIC": 0.5}
 
 
-def example_after(change, data, spec=SPEC):
-    return own_example(lambda sample, rng: change(sample) or sample, data[0], spec, data[1])
+@pytest.fixture(scope="module")
+def painted(tmp_path_factory):
+    """A config and its data set. Each box is painted at half strength, and its mask, a triangle, at full strength."""
+    folder = tmp_path_factory.mktemp("painted")
+    coco = small_coco([BOXES], (128, 96), names=("green", "red"))
+    picture = np.zeros((96, 128, 3), np.uint8)
+    for channel, (annotation, (x, y, width, height)) in enumerate(zip(coco["annotations"], BOXES)):
+        annotation["segmentation"] = [[x, y, x + width, y, x, y + height]]
+        rows, columns = np.mgrid[:height, :width] + 0.5
+        picture[y : y + height, x : x + width, channel] = np.where(rows / height + columns / width < 1, 255, 128)
+    data = (str(write_coco(folder, coco, pictures={1: picture})),)
+    (folder / "proposals.pkl").write_bytes(pickle.dumps({"ids": [1], "boxes": [np.array([[10, 8, 49, 37]], "f")]}))
+    settings = {"TRAIN.DATASETS": data, "TEST.DATASETS": data, "MODEL.MASK_ON": True, "MODEL.NUM_CLASSES": 3}
+    files = dict.fromkeys(("TRAIN.PROPOSAL_FILES", "TEST.PROPOSAL_FILES"), (str(folder / "proposals.pkl"),))
+    config = demo_config(settings, files, {"MODEL.FASTER_RCNN": False})
+    return config, read_data(config, Findings()).train
 
 
-@pytest.mark.parametrize("flipped", [False, True])
-def test_doing_nothing_gives_the_usual_example(flipped, data):
-    spec = SPEC._replace(flipped=flipped)
-    ours, usual = example_after(lambda _: None, data, spec), training_example(data[0], spec, data[1])
-    assert all(
-        np.array_equal(getattr(ours, name), getattr(usual, name)) for name in ("pixels", "gt_boxes", "gt_labels")
-    )
-    assert_allclose(ours.gt_extents, usual.gt_extents, atol=1)
-    assert ((ours.gt_masks > 127) == (usual.gt_masks > 127)).mean() > 0.97
+def example_with(painted, settings, seed, scale=96, flipped=False):
+    config, dataset = painted
+    sample = SampleSpec(0, scale, 1000, flipped, seed)
+    return augmented_example(training_example, dataset, sample, updated(config, settings))
 
 
-def test_a_crop_cuts_the_boxes_and_drops_what_has_left_with_its_extras(data):
-    def crop(sample):
-        sample.image, sample.masks = sample.image[:40, 20:70], sample.masks[:, :40, 20:70]
-        sample.boxes -= [20, 0, 20, 0]
-        sample.extras["number"] = [5, 6]
-
-    example = example_after(crop, data)
-    assert (example.gt_boxes.tolist(), example.extras["number"].tolist()) == ([[0, 10, 20, 30]], [5])
-    assert (len(example.gt_masks), example.transform.size.tolist()) == (1, [100, 80])
-
-
-def test_an_image_that_is_turned_fits_the_room_that_was_planned(data):
-    def turn(sample):
-        sample.image, sample.masks = sample.image.swapaxes(0, 1), sample.masks.swapaxes(1, 2)
-        sample.boxes = sample.boxes[:, [1, 0, 3, 2]]
-
-    transform = example_after(turn, data).transform
-    assert (transform.size.tolist(), transform.scale.tolist()) == ([64, 80], [0.8, 0.8])
+@given(seeds, st.sampled_from([0, 64]), st.sampled_from([96, 150]), st.booleans())
+def test_boxes_masks_and_proposals_stay_on_their_objects(painted, seed, crop, scale, flipped):
+    example = example_with(painted, EVERYTHING | {"AUGMENT.CROP": crop}, seed, scale, flipped)
+    assert example.pixels.shape[1::-1] == tuple(example.transform.size)
+    for row, (box, label) in enumerate(zip(example.gt_boxes, example.gt_labels)):
+        channel = torch.from_numpy(example.pixels[..., 2 - label])
+        left, top, right, bottom = box.round().astype(int)
+        assert (channel[top + 1 : bottom - 1, left + 1 : right - 1] > 100).all()
+        fields = (example.gt_masks, example.gt_extents, np.array([row]), box[None])
+        mask = crop_masks(*(torch.from_numpy(each.copy())[None] for each in fields), side=8)[0, 0]
+        x, y = (torch.linspace(*box[axis::2], 17)[1::2].long() for axis in (0, 1))
+        assert (mask != (channel[y[:, None], x] > 192)).sum() <= 8  # the cells that the slanted edge crosses
+    assert example.proposals == pytest.approx(example.gt_boxes[example.gt_labels == 2], abs=1e-3)
 
 
-def test_the_draws_follow_the_samples_seed(data):
-    draws = []
-    for seed in (1, 2, 1):
-        own_example(
-            lambda sample, rng: draws.append(rng.random()) or sample, data[0], SPEC._replace(seed=seed), data[1]
-        )
-    assert draws[0] == draws[2] != draws[1]
+@given(seeds)
+def test_a_box_reaches_to_the_ends_of_its_paint_and_a_sliver_is_no_object(painted, seed):
+    example = example_with(painted, {"AUGMENT.CROP": 56, "AUGMENT.QUARTER_TURNS": True}, seed)
+    for channel, (_, _, width, height) in enumerate(BOXES):
+        rows, columns = np.nonzero(example.pixels[..., channel])
+        shows = len(rows) > width * height / 4
+        expected = [[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]] if shows else []
+        assert example.gt_boxes[example.gt_labels == 2 - channel].tolist() == expected
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "said"),
-    [
-        ("image", np.zeros((80, 100, 3)), "must be uint8"),
-        ("image", np.zeros((40, 100, 3), np.uint8), r"`masks` must be \[2, 40, 100\]"),
-        ("boxes", [[40, 10, 10, 30]] * 2, "x1 <= x2"),
-        ("labels", [1], "for each box"),
-        ("labels", [0, 1], "from 1 to 3"),
-        ("extras", {"one": [1]}, "a row of numbers for each box"),
-    ],
-)
-def test_what_does_not_fit_together_is_refused_with_the_images_name(name, value, said, data):
-    with pytest.raises(RunError, match=rf"(?s)failed on p1\.png.*{said}"):
-        example_after(lambda sample: setattr(sample, name, value), data)
+def test_most_crops_hold_a_whole_object(painted):
+    crops = [example_with(painted, {"AUGMENT.CROP": 48}, seed).gt_boxes for seed in range(40)]
+    whole = [any((box[2:] - box[:2]).tolist() in ([40, 30], [44, 24]) for box in boxes) for boxes in crops]
+    assert sum(whole) >= 32
 
 
-def test_the_global_generators_follow_it_too_and_are_put_back(data):
-    def draw(*_):
-        return [torch.rand(()).item(), np.random.random(), random.random()]  # noqa: NPY002
+@pytest.mark.parametrize(("key", "poses"), [("VERTICAL_FLIPS", 4), ("QUARTER_TURNS", 8)])
+def test_with_mirroring_every_pose_turns_up(painted, key, poses):
+    settings = {f"AUGMENT.{key}": True}
+    examples = [example_with(painted, settings, seed, flipped=bool(seed % 2)) for seed in range(48)]
 
-    def state():
-        return torch.get_rng_state().tolist(), np.random.get_state()[2], random.getstate()  # noqa: NPY002
+    def pose(example):
+        """Which corner of the red or green box its triangle fills, and whether the box lies or stands."""
+        left, top, right, bottom = max(example.gt_boxes.astype(int), key=lambda box: np.prod(box[2:] - box[:2]))
+        rows, columns = np.nonzero(example.pixels[top:bottom, left:right].max(2) == 255)
+        return rows.mean() < (bottom - top) / 2, columns.mean() < (right - left) / 2, right - left > bottom - top
 
-    draws = []
-    for seed in (1, 2, 1):
-        draw()
-        before = state()
-        example_after(lambda _: draws.append(draw()), data, SPEC._replace(seed=seed))
-        assert state() == before
-    assert draws[0] == draws[2]
-    assert all(map(float.__ne__, draws[0], draws[1]))
+    assert len(set(map(pose, examples))) == poses
+
+
+def test_colour_changes_the_pixels_alone_and_the_seed_decides_all(painted):
+    plain = example_with(painted, {}, 1)
+    first, again, other = (example_with(painted, {"AUGMENT.COLOUR": 0.5}, seed) for seed in (1, 1, 2))
+    assert first.gt_boxes.tolist() == plain.gt_boxes.tolist()
+    assert [np.array_equal(first.pixels, each.pixels) for each in (again, other, plain)] == [True, False, False]
+    assert [first.pixels[y + 2, x + 2].argmax() for x, y, _, _ in BOXES] == [0, 1]  # red is still red
+
+
+@given(st.integers(0, 50), st.sampled_from([0, 40, 110, 500]))
+def test_an_example_fits_the_canvas_that_was_chosen_for_it(painted, iteration, crop):
+    config, dataset = updated(painted[0], EVERYTHING | {"AUGMENT.CROP": crop}), painted[1]
+    spec = TrainingSampler(dataset.images.sizes, config)(iteration)
+    assert max(spec.canvas) < (crop or 160) + 32
+    for sample in spec.samples:
+        assert (augmented_example(training_example, dataset, sample, config).transform.size <= spec.canvas).all()
+
+
+def test_dump_blobs_shows_the_augmented_batch(rcnn, shapes):
+    settings = EVERYTHING | {"AUGMENT.CROP": 64}
+    rcnn("dump-blobs", "--cfg", "demo", "--data", shapes, "-o", "out", *words(settings))
+    assert np.load("out/blobs.npz")["data"].shape == (4, 3, 64, 64)

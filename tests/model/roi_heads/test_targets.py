@@ -38,7 +38,7 @@ def test_the_box_heads_losses_by_hand():
         torch.nn.init.zeros_(layer.weight)
     model.box_head.classes.bias.data[1:] = math.log(3)
     sampled = roi_targets(no_proposals(2), batch, config.TRAIN, config.conventions.offset)
-    losses = model.box_head.losses(model.pyramid(batch), sampled)
+    losses = model.box_head.losses(model.pyramid(batch), sampled, batch)
     rois, objects, count = (
         sampled.original_rois[sampled.labels > 0],
         sampled.gt_boxes[sampled.labels > 0],

@@ -1,0 +1,2 @@
+# For your own data.
+_BASE_: finetune_resnet.yaml

@@ -1,0 +1,56 @@
+"""The picture size, the crop and the anchors that suit a data set's objects. The config's FIT section asks for them."""
+
+import math
+
+import numpy as np
+
+from rcnn_cli.config.architectures import anchor_kind
+from rcnn_cli.config.keys import Settings
+from rcnn_cli.config.merge import updated
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Array, Dataset
+from rcnn_cli.data.loading.transforms import resize_transform
+from rcnn_cli.messages import log
+
+_STEP = 32  # pixels; a canvas is padded to a multiple of this anyway
+_SMALL, _LARGE = 0.25, 0.9  # the quantiles of size that count as a small object and as a large one
+_ROOM = 1.25  # a crop's side, over a large object's
+_ANCHOR_STRIDES = (2, 6)  # the least and the most that the finest anchor spans
+
+
+def with_fitted_recipe(config: Config, train: Dataset) -> Config:
+    """Each choice sets its keys outright, so that the run's saved config repeats it."""
+    train = train.with_objects(~train.objects.is_crowd)
+    fit, chosen = config.FIT, Settings()
+    if not len(train.objects):
+        return config
+    scale = max(config.TRAIN.SCALES)
+    if fit.OBJECT_SIDE:
+        small = np.quantile(np.sqrt(_sides(train, fit.SCALES[1], config).prod(1)), _SMALL)
+        scale = int(np.clip(_STEP * round(fit.SCALES[1] * fit.OBJECT_SIDE / max(small, 1) / _STEP), *fit.SCALES))
+        chosen |= {"TRAIN.SCALES": (scale,), "TEST.SCALE": scale}
+    sides = _sides(train, scale, config)
+    if fit.CROP:
+        chosen["AUGMENT.CROP"] = max(fit.CROP, _STEP * math.ceil(_ROOM * np.quantile(sides.max(1), _LARGE) / _STEP))
+    if fit.ANCHORS and anchor_kind(config) == "FPN" and not config.stored_proposals:
+        chosen |= _anchors(sides, 2**config.FPN.RPN_MIN_LEVEL, config.AUGMENT.QUARTER_TURNS)
+    if chosen:
+        listed = ", ".join(f"{name} {value}" for name, value in chosen.items())
+        log.info(f"To suit the objects' sizes, using {listed}.")
+    return updated(config, chosen | {"TRAIN.MAX_SIZE": config.TRAIN.MAX_SIZE, "TEST.MAX_SIZE": config.TEST.MAX_SIZE})
+
+
+def _sides(train: Dataset, scale: int, config: Config) -> Array:
+    """The width and height [N, 2] of each object, once its image is resized to a shorter side of `scale`."""
+    resize = resize_transform(train.images.sizes, scale, config.TRAIN.MAX_SIZE, config.conventions.resize)
+    sides: Array = train.objects.boxes_xywh[:, 2:] * (train.images.box_scales * resize.scale)[train.objects.images]
+    return sides.clip(min=1e-3)
+
+
+def _anchors(sides: Array, stride: int, are_turned: bool) -> Settings:
+    """The finest anchor suits the small objects, and the three ratios the flat, the usual and the tall thirds."""
+    size = np.quantile(np.sqrt(sides.prod(1)), _SMALL / 2).clip(*np.multiply(_ANCHOR_STRIDES, stride))
+    logs = np.log(sides[:, 1] / sides[:, 0])
+    flat, usual, tall = np.exp(np.quantile(np.r_[logs, -logs] if are_turned else logs, [1 / 6, 1 / 2, 5 / 6]))
+    spread = np.clip([min(flat, usual / 1.5), usual, max(tall, usual * 1.5)], 0.1, 10)
+    return {"FPN.RPN_ANCHOR_START_SIZE": round(float(size)), "FPN.RPN_ASPECT_RATIOS": tuple(spread.round(2).tolist())}
