@@ -134,7 +134,7 @@ def orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """`matrix` with its singular values brought near 1, by Newton-Schulz steps with Jordan's coefficients."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T, dtype).T
-    x = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype)
+    x: Tensor = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype)
     for _ in range(5):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -75,7 +75,7 @@ def _moved(example: Example, order: list[int], factors: Array | int, shift: Arra
 
 
 def _turned(piece: _Piece, options: AugmentConfig, rng: np.random.Generator) -> _Piece:
-    """With the sampler's own mirroring, a vertical flip and then a swap of the axes give all eight of a square's poses."""
+    """After the sampler's mirroring, a vertical flip and then a swap of the axes give all eight poses."""
     image, example = piece
     swaps, flips = rng.random(2) < 0.5
     if (options.VERTICAL_FLIPS or options.QUARTER_TURNS) and flips:

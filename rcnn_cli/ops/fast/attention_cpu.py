@@ -22,4 +22,4 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *options: Any, **named:
     if has_options or not are_alike or query.shape[2] not in _TOKENS:
         return F.scaled_dot_product_attention(query, key, value, *options, **named)
     heads = zip((query * query.shape[3] ** -0.5).flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1))
-    return torch.stack([(q @ k.mT).softmax(1) @ v for q, k, v in heads]).unflatten(0, query.shape[:2])
+    return torch.stack([(q @ k.mT).softmax(1) @ v for q, k, v in heads]).view(*query.shape[:3], -1)
