@@ -1,2 +1,33 @@
-# For your own data.
-_BASE_: finetune_resnet.yaml
+# For your own data on a GPU: finetune_small with larger pictures, wider layers and a longer run.
+_BASE_: finetune_small.yaml
+NUM_GPUS: 4
+FIT_LIMITS: true
+FIT:
+  OBJECT_SIDE: 44
+  SCALES: [448, 896]
+  CROP: 576
+FPN:
+  DIM: 192
+FAST_RCNN:
+  MLP_HEAD_DIM: 512
+MRCNN:
+  DIM_REDUCED: 128
+AUGMENT:
+  ZOOM: [0.6, 1.4]
+  MOSAIC: 0.6
+  COLOUR: 0.3
+TRAIN:
+  FREEZE_AT: 2
+  RPN_PRE_NMS_TOP_N: 500
+  RPN_POST_NMS_TOP_N: 500
+  BATCH_SIZE_PER_IM: 192
+TEST:
+  EVAL_COUNT: 4
+  RPN_PRE_NMS_TOP_N: 1000
+  RPN_POST_NMS_TOP_N: 500
+SOLVER:
+  EPOCHS: 24
+  MIN_ITER: 600
+  BODY_LR_FACTOR: 0.3
+  LAYER_DECAY: 0.9
+  EMA_DECAY: 0.999

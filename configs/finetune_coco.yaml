@@ -1,4 +1,4 @@
-# For your own data: finetune, starting from torchvision's COCO-trained detector.
+# For your own data: finetune_resnet, starting from torchvision's COCO-trained detector.
 _BASE_: finetune_resnet.yaml
 MODEL:
   CONVENTIONS: torchvision

@@ -1,4 +1,4 @@
-# For your own data: ResNet-50 from ImageNet weights, with a schedule that follows the size of the data set.
+# For your own data: the plain Faster R-CNN on ResNet-50, with a schedule that follows the size of the data set.
 # docs/recipe.md gives the reason for each choice.
 _BASE_: e2e_mask_rcnn_R-50-FPN_1x.yaml
 NUM_GPUS: 4
@@ -14,6 +14,8 @@ PIXEL_MEANS: [123.675, 116.28, 103.53]
 PIXEL_STDS: [58.395, 57.12, 57.375]
 RESNETS:
   STRIDE_1X1: false
+RETINANET:
+  TOWER_INIT: MSRAFill  # for `RETINANET.RETINANET_ON True`, whose usual start is too slow for a short run
 TRAIN:
   DATASETS: []
   WEIGHTS: hf://timm/resnet50.a1_in1k

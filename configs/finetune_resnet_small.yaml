@@ -1,4 +1,4 @@
-# For your own data on a CPU: finetune with ResNet-18 and smaller images.
+# For your own data on a CPU: finetune_resnet with ResNet-18 and smaller images.
 _BASE_: finetune_resnet.yaml
 NUM_GPUS: 1
 FIT_LIMITS: true  # said again, so that crowded data may raise the limits below too

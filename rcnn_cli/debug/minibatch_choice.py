@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from rcnn_cli.config.merge import Request
+from rcnn_cli.config.keys import NO_AUGMENTATION
+from rcnn_cli.config.merge import Request, updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.boxes import with_learnable_objects
 from rcnn_cli.data.checks.findings import Findings
@@ -24,8 +25,9 @@ def pick(
 ) -> tuple[Dataset, BatchSpec, Config]:
     """Return the data set, the batch to show, and the config fitted to the data.
 
-    The batch is the `wanted` images, or else the batch of `iteration`, or else the first `TRAIN.IMS_PER_BATCH` images
-    that training would see. If `is_trained`, the config is a trained model's, and only its class count is set.
+    The batch is the `wanted` images with no augmentation, or else the batch of `iteration`, or else the first
+    `TRAIN.IMS_PER_BATCH` images that training would see. If `is_trained`, the config is a trained model's, and only its
+    class count is set.
     """
     findings = Findings()
     if wanted:
@@ -36,6 +38,7 @@ def pick(
     if not len(dataset.images):
         raise InputError(f"{dataset.source} has no images to train on.")
     config = with_class_count(config, request, dataset) if is_trained else fitted_to(dataset, config, request)
+    config = updated(config, NO_AUGMENTATION) if wanted else config
     train = config.TRAIN
     if wanted:
         scales = np.resize(train.SCALES, len(wanted)).tolist()

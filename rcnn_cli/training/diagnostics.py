@@ -3,7 +3,6 @@
 import math
 import shlex
 
-from rcnn_cli.config.architectures import body_of
 from rcnn_cli.config.parse import RUN_CONFIG
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.loading.sampler import BatchSpec
@@ -45,7 +44,7 @@ def warn_of_rate(config: Config) -> None:
 
 def warn_of_length(seconds_left: float, config: Config, runtime: Runtime) -> None:
     if runtime.device.type == "cpu" and seconds_left > _LONG_ON_A_CPU:
-        smaller = " --cfg finetune_small is made for a CPU." if body_of(config).depth != 18 else ""
+        smaller = " --cfg finetune_small is made for a CPU." if config.batch_size > 2 else ""
         log.warning(
             f"On this CPU the run will take about {duration(seconds_left)}.{smaller} "
             "SOLVER.MAX_ITER sets a shorter length."

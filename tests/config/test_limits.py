@@ -18,7 +18,7 @@ from tests.support import small_coco, write_coco
 
 
 def test_limits_for_300_objects_an_image():
-    assert raised_limits(build(*read_layers("finetune_small")), [300] * 10) == {
+    assert raised_limits(build(*read_layers("finetune_resnet_small")), [300] * 10) == {
         "TEST.DETECTIONS_PER_IM": 450,
         "TEST.RPN_PRE_NMS_TOP_N": 2400,
         "TEST.RPN_POST_NMS_TOP_N": 1200,
@@ -29,7 +29,10 @@ def test_limits_for_300_objects_an_image():
     }
 
 
-@given(st.sampled_from(["finetune", "finetune_small", "retinanet_R-50-FPN_1x"]), st.lists(st.integers(0, 9000)))
+@given(
+    st.sampled_from(["finetune_resnet", "finetune_resnet_small", "retinanet_R-50-FPN_1x"]),
+    st.lists(st.integers(0, 9000)),
+)
 def test_limits_only_rise_and_have_room_for_every_object(name, counts):
     before = build(*read_layers(name), {"TRAIN.RPN_PRE_NMS_TOP_N": 0})
     raised = raised_limits(before, counts)
@@ -39,15 +42,15 @@ def test_limits_only_rise_and_have_room_for_every_object(name, counts):
 
 
 def test_one_crowded_image_does_not_slow_training():
-    raised = raised_limits(build(*read_layers("finetune")), [5] * 99 + [900])
+    raised = raised_limits(build(*read_layers("finetune_resnet")), [5] * 99 + [900])
     assert {name.partition(".")[0] for name in raised} == {"TEST"}
 
 
 @pytest.mark.parametrize(
     ("cfg", "cli_overrides", "detections", "proposals"),
     [
-        ("finetune", {}, 450, 1200),
-        ("finetune_small", {"TEST.DETECTIONS_PER_IM": 50}, 50, 1200),
+        ("finetune_resnet", {}, 450, 1200),
+        ("finetune_resnet_small", {"TEST.DETECTIONS_PER_IM": 50}, 50, 1200),
         ("mine.yaml", {}, 450, 700),
         ("e2e_faster_rcnn_R-50-FPN_1x", {}, 100, 1000),
     ],
@@ -73,7 +76,7 @@ def test_the_finetune_configs_fit_the_limits_that_the_user_has_not_set(cfg, cli_
     ],
 )
 def test_a_larger_scale_alone_takes_its_cap_along(cli_overrides, caps, implied):
-    request = Request(tuple(read_layers("finetune_small")), cli_overrides)
+    request = Request(tuple(read_layers("finetune_resnet_small")), cli_overrides)
     assert caps == (request.build().TRAIN.MAX_SIZE, request.build().TEST.MAX_SIZE)
     assert request.implied() == implied
 

@@ -91,7 +91,7 @@ def test_a_resumed_run_ends_with_the_same_bits(rcnn, quick):
 
 def test_a_step_through_fused_convolutions_repeats_bit_for_bit():
     """The demo's body has GroupNorm, and so makes no fused call."""
-    config = build(*read_layers("finetune_small"), {"MODEL.NUM_CLASSES": 4})
+    config = build(*read_layers("finetune_resnet_small"), {"MODEL.NUM_CLASSES": 4})
     runtime, gradients = start_runtime(Hardware("cuda")), []
     for _ in range(2):
         step = Step(build_detector(config), runtime, ProcessGroup())

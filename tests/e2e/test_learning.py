@@ -84,7 +84,9 @@ def test_each_kind_learns_the_demos_shapes(kind, rcnn):
 @needs_shared
 @pytest.mark.slow
 def test_blood_cells_after_600_images(rcnn):
-    result = rcnn("train", "--cfg", "finetune_small", "--data", SHARED / "data" / "bccd", "--json", *words(SMALL)).json
+    result = rcnn(
+        "train", "--cfg", "finetune_resnet_small", "--data", SHARED / "data" / "bccd", "--json", *words(SMALL)
+    ).json
     print(result["metrics"]["bbox"]["AP"], result["metrics"]["bbox"]["AP50"])
     assert result["metrics"]["bbox"]["AP"] >= 0.53
 
@@ -101,7 +103,7 @@ def test_retinanet_learns_blood_cells(rcnn):
     }
     kind = {"MODEL.FASTER_RCNN": False, "RETINANET.RETINANET_ON": True, "SOLVER.MAX_ITER": 300} | pyramid
     result = rcnn(
-        "train", "--cfg", "finetune_small", "--data", SHARED / "data" / "bccd", "--json", *words(SMALL | kind)
+        "train", "--cfg", "finetune_resnet_small", "--data", SHARED / "data" / "bccd", "--json", *words(SMALL | kind)
     )
     print(result.json["metrics"]["bbox"]["AP"], result.json["metrics"]["bbox"]["AP50"])
     assert result.json["metrics"]["bbox"]["AP50"] > 0.5
@@ -123,7 +125,9 @@ def test_mask_rcnn_overfits_a_few_photographs(rcnn):
     data = ["--data", "few.json", "--val", "few.json", "--images", folder / "images"]
     head = MASKS | {"MRCNN.DIM_REDUCED": 128, "MRCNN.ROI_XFORM_RESOLUTION": 14, "MRCNN.RESOLUTION": 28}
     short = {"SOLVER.MAX_ITER": 150, "SOLVER.BASE_LR": 5e-4, "TRAIN.USE_FLIPPED": False}
-    metrics = rcnn("train", "--cfg", "finetune_small", *data, "--json", *words(SMALL | head | short)).json["metrics"]
+    metrics = rcnn("train", "--cfg", "finetune_resnet_small", *data, "--json", *words(SMALL | head | short)).json[
+        "metrics"
+    ]
     print({task: (metrics[task]["AP"], metrics[task]["AP50"]) for task in ("bbox", "segm")})
     assert min(metrics["bbox"]["AP50"], metrics["segm"]["AP50"]) > 0.7
 
@@ -151,7 +155,7 @@ def test_the_fast_path_scores_as_the_plain_one_on_the_aquarium(rcnn):
     arguments = [
         "train",
         "--cfg",
-        "finetune_small",
+        "finetune_resnet_small",
         "--data",
         SHARED / "data" / "aquarium",
         "--json",

@@ -39,7 +39,7 @@ def test_an_image_of_5000_boxes_trains_in_under_4_gib(tmp_path):
     process = start(
         "train",
         "--cfg",
-        "finetune_small",
+        "finetune_resnet_small",
         "--data",
         data,
         "--device",

@@ -20,12 +20,12 @@ from tests.support import (
     [(20, {}, 400), (100_000, {}, 200_000), (20, {"SOLVER.EPOCHS": 2}, 5), (20, {"SOLVER.MAX_ITER": 7}, 7)],
 )
 def test_the_length_follows_the_data_above_a_floor_that_yields_to_the_user(images, cli_overrides, length):
-    solver = fit_schedule(build(*read_layers("finetune"), cli_overrides), images).SOLVER
+    solver = fit_schedule(build(*read_layers("finetune_resnet"), cli_overrides), images).SOLVER
     assert (length, math.ceil(length / 10)) == (solver.MAX_ITER, solver.WARM_UP_ITERS)
 
 
 def test_the_rate_warms_up_holds_and_falls_to_nothing():
-    solver = fit_schedule(build(*read_layers("finetune"), {"SOLVER.MAX_ITER": 100}), 1).SOLVER
+    solver = fit_schedule(build(*read_layers("finetune_resnet"), {"SOLVER.MAX_ITER": 100}), 1).SOLVER
     shares = [learning_rate(iteration, solver) / solver.BASE_LR for iteration in (0, 10, 40, 70, 99)]
     assert shares == pytest.approx([0.01, 1, 1, 0.5, 1 / 60])
 

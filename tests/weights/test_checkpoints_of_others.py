@@ -133,7 +133,7 @@ def test_a_function_beside_the_weights_is_never_called(call, is_zip):
     assert not Path("ran").exists()
 
 
-def started_from(source, cfg="finetune", **cli_overrides):
+def started_from(source, cfg="finetune_resnet", **cli_overrides):
     weights = read_weights(source)
     config = with_weights(Request(tuple(read_layers(cfg)), {"MODEL.NUM_CLASSES": 4} | cli_overrides), weights)
     model = build_detector(config)
@@ -151,7 +151,7 @@ def test_our_own_weights_alone_bring_their_architecture_and_not_their_recipe(kin
 
 
 def test_masks_can_be_added_and_a_config_that_describes_a_network_keeps_it():
-    Path("mine.yaml").write_text("_BASE_: finetune\nMODEL: {MASK_ON: true}")
+    Path("mine.yaml").write_text("_BASE_: finetune_resnet\nMODEL: {MASK_ON: true}")
     with_masks, _ = started_from(untrained(), "mine.yaml", **{"FPN.RPN_ANCHOR_START_SIZE": 12})
     assert (with_masks.mask_head is not None, with_masks.config.FPN.RPN_ANCHOR_START_SIZE) == (True, 12)
     chosen, _ = started_from(untrained("rpn", {"FPN.DIM": 16, "FPN.RPN_ANCHOR_START_SIZE": 9}), "demo")
@@ -163,7 +163,7 @@ def test_the_widths_of_a_torchvision_head_are_read_for_training_too():
     head = TwoMLPHead(256 * 7 * 7, 48)
     theirs = their_model("faster", 18, None, box_head=head, box_predictor=FastRCNNPredictor(48, 4)).state_dict()
     torch.save({"net": theirs}, "theirs.pth")
-    for cfg in ("finetune", "finetune_small"):
+    for cfg in ("finetune_resnet", "finetune_resnet_small"):
         assert started_from("theirs.pth", cfg)[0].box_head.trunk.fc7.weight.equal(head.fc7.weight)
 
 

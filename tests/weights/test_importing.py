@@ -85,7 +85,7 @@ def test_a_detectron_checkpoint_detects_as_its_description_says():
 
 
 @needs_shared
-@pytest.mark.parametrize("config", ["finetune", "e2e_faster_rcnn_R-50-C4_1x"])
+@pytest.mark.parametrize("config", ["finetune_resnet", "e2e_faster_rcnn_R-50-C4_1x"])
 def test_detectrons_imagenet_body_decides_how_it_is_fed(config):
     body = {name: blob.numpy() for name, blob in random_blobs(FASTER).items() if name.startswith(("res", "conv1"))}
     Path("R-50.pkl").write_bytes(
@@ -100,7 +100,7 @@ def test_detectrons_imagenet_body_decides_how_it_is_fed(config):
         True,
         (1, 1, 1),
     )
-    res5 = model.body.res5 if config == "finetune" else model.box_head.trunk.res5
+    res5 = model.body.res5 if config == "finetune_resnet" else model.box_head.trunk.res5
     assert_close(
         [res5[2].convs[1].weight.data, model.body.stem.bias],
         [torch.tensor(body[name]) for name in ("res5_2_branch2b_w", "res_conv1_bn_b")],
@@ -258,7 +258,9 @@ def test_a_detector_is_fine_tuned_on_other_classes_with_its_own_conventions(rcnn
         "TEST.RPN_POST_NMS_TOP_N=20",
         "TRAIN.BATCH_SIZE_PER_IM=16",
     ]
-    ran = rcnn("train", "--cfg", "finetune_small", "--data", shapes, "-o", "run", "TRAIN.WEIGHTS=theirs.pth", *small)
+    ran = rcnn(
+        "train", "--cfg", "finetune_resnet_small", "--data", shapes, "-o", "run", "TRAIN.WEIGHTS=theirs.pth", *small
+    )
     assert "from theirs.pth, in torchvision's format. It knows 0 of the 3 classes" in ran.err
     model = build(*read_layers("run/config.yaml")).MODEL
     assert (model.CONVENTIONS, model.CLS_AGNOSTIC_BBOX_REG) == ("torchvision", False)
@@ -353,4 +355,4 @@ def test_a_box_layer_for_all_classes_carries_over_to_any_and_what_starts_afresh_
 @needs_shared
 def test_a_detectron_checkpoint_with_no_config_still_shows_that_each_class_has_a_box():
     write_checkpoint(Path("model.pkl"), random_blobs(FASTER))
-    assert load("model.pkl", "cpu", cfg="finetune").config.MODEL.CLS_AGNOSTIC_BBOX_REG is False
+    assert load("model.pkl", "cpu", cfg="finetune_resnet").config.MODEL.CLS_AGNOSTIC_BBOX_REG is False
