@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rcnn_cli.config.architectures import OWN_BODY, body_of
-from rcnn_cli.config.keys import NO_AUGMENTATION
+from rcnn_cli.config.keys import NO_AUGMENTATION, Settings
 from rcnn_cli.config.merge import Request, build, settings_of, to_yaml
 from rcnn_cli.config.parse import RUN_CONFIG
 from rcnn_cli.config.schema import Config
@@ -66,8 +66,7 @@ def prepare(request: Request, folder: RunFolder, own: OwnCode) -> Job | Record:
     """The job to run, or the stored result if there is nothing left to do."""
     about = folder.about()
     request = request if about is None else resume.with_first_recipe(request, about)
-    if own.augment:  # it takes the place of the recipe's own, which would not move its `extras`
-        request = request.over_recipe(NO_AUGMENTATION)
+    request = request.over_recipe(_unsuited_in_recipe(request.build(), own))
     asked = request.build()
     require_model(asked)
     warn_of_unread_anchors(asked)
@@ -101,6 +100,18 @@ def prepare(request: Request, folder: RunFolder, own: OwnCode) -> Job | Record:
         job.data.split().write(folder.path)
     write_bytes(folder.path / RUN_CONFIG, to_yaml(job.config).encode())
     return job
+
+
+def _unsuited_in_recipe(asked: Config, own: OwnCode) -> Settings:
+    """A body that the user chose starts from its own weights, and their `augment` takes the place of the recipe's.
+
+    The recipe's would not move the `extras` that such a function may add.
+    """
+    settings = dict(NO_AUGMENTATION) if own.augment else {}
+    if asked.MODEL.CONV_BODY != OWN_BODY and asked.TRAIN.WEIGHTS.startswith("hf://timm/"):
+        body = body_of(asked)
+        settings["TRAIN.WEIGHTS"] = f"hf://timm/{body.timm_name or f'resnet{body.depth}.a1_in1k'}"
+    return settings
 
 
 def _plan(job: Job) -> str:

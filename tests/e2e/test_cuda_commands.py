@@ -37,6 +37,14 @@ KINDS = FAMILY | {"resnet": FROZEN_NORMS, "resnext": FROZEN_NORMS | GROUPS}
 KINDS |= {
     name: {"MODEL.CONV_BODY": f"timm/{name}", "TRAIN.WEIGHTS": "body.pth"} for name in ("test_convnext", "test_vit")
 }
+KINDS["test_convnext"] |= {  # and all else that the recipes have
+    "FAST_RCNN.CASCADE_IOUS": (0.5,),
+    "FAST_RCNN.CASCADE_SHARES_HEAD": True,
+    "AUGMENT.MOSAIC": 0.5,
+    "SOLVER.OPTIMIZER": "muon",
+    "SOLVER.EMA_DECAY": 0.9,
+}
+KINDS["test_vit"] |= {"FAST_RCNN.CASCADE_IOUS": (0.6,), "FPN.DETAIL_DIM": 16, "FPN.DEEP_MAPS": 2}
 SHALLOW = (2, 2, 1, 1)  # blocks a stage; ResNet-50's others only repeat these
 BODIES = {
     "resnet": partial(ResNet, Bottleneck, SHALLOW),

@@ -94,12 +94,10 @@ def test_blood_cells_after_600_images(rcnn):
 @needs_shared
 @pytest.mark.slow
 def test_retinanet_learns_blood_cells(rcnn):
-    """With shallow towers: the usual four layers start slowly, and need a run many times as long."""
     pyramid = {
         "FPN.RPN_MIN_LEVEL": 3,
         "FPN.RPN_MAX_LEVEL": 7,
         "FPN.EXTRA_CONV_LEVELS": True,
-        "RETINANET.NUM_CONVS": 1,
     }
     kind = {"MODEL.FASTER_RCNN": False, "RETINANET.RETINANET_ON": True, "SOLVER.MAX_ITER": 300} | pyramid
     result = rcnn(

@@ -148,7 +148,7 @@ def test_work_that_does_not_fit_gets_the_graphs_memory():
 
 
 def test_finetune_keeps_its_graphs_in_little_more_memory_than_a_step_needs():
-    config, runtime = build(*read_layers("finetune"), {"MODEL.NUM_CLASSES": 4}), start_runtime(Hardware())
+    config, runtime = build(*read_layers("finetune_resnet"), {"MODEL.NUM_CLASSES": 4}), start_runtime(Hardware())
     step, examples = (
         Step(build_detector(config, initialise=False), runtime, ProcessGroup()),
         [random_example(config, 0)] * 8,
