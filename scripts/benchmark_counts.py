@@ -17,8 +17,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import timm
 import torch
-import torchvision
 from benchmark import examples_of, rcnn_model, their_model, theirs
 from benchmark_scaling import write_photographs
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -185,7 +185,7 @@ def report(options, scratch):
 
     if "step" in options.parts:
         steps = [("h100", "e2e_faster_rcnn_R-50-FPN_1x", 7), ("h100", "e2e_mask_rcnn_R-50-FPN_1x", 7)]
-        steps += [("h100", "retinanet_R-50-FPN_1x", 7), ("h100", "finetune", 40), ("t4", "finetune", 40)]
+        steps += [("h100", "retinanet_R-50-FPN_1x", 7), ("h100", "finetune_resnet", 40), ("t4", "finetune_resnet", 40)]
         print_table(
             ["a training step", "in graph", "outside", "waits", "GB other", "Triton", "products", "MiB all-reduced"],
             [[f"{name}, {machine}", *on(machine, count_step, name, objects)] for machine, name, objects in steps],
@@ -193,7 +193,7 @@ def report(options, scratch):
     if "waits" in options.parts:
         print_table(["forward and backward, batch 2", "waits"], list(plain_waits()))
     if "training" in options.parts:
-        torch.save(torchvision.models.resnet50().state_dict(), scratch / "body.pth")
+        torch.save(timm.create_model("convnext_tiny.fb_in22k").state_dict(), scratch / "body.pth")
         given = options.data or generated(), scratch / "body.pth"
         print_table(
             ["finetune, with evaluations", "steps replayed", "GiB live", "reserved", "ratio"],
