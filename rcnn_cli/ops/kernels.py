@@ -35,7 +35,7 @@ class Kernels(NamedTuple):
     random_keys: RandomKeys = sampling.random_keys
     roi_align: RoIAlign = roi_align.roi_align
     on_rows: Callable[..., Tensor] = rows.on_every_row
-    substitutes: tuple[tuple[Function, Function], ...] = ()  # one of PyTorch's, and what others' backbones call instead
+    substitutes: tuple[tuple[Function, Function], ...] = ()  # one of PyTorch's, and what timm's networks call instead
 
     def __deepcopy__(self, memo: object) -> "Kernels":
         return self

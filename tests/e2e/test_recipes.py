@@ -1,4 +1,4 @@
-"""The shipped configs for one's own data: what they take from others, and what runs of earlier releases make of them."""
+"""The shipped configs for one's own data: the weights that they take, what they choose, and older runs of them."""
 
 import json
 from pathlib import Path

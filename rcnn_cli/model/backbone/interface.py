@@ -3,17 +3,15 @@
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from rcnn_cli.config.conventions import RGB_MEANS, RGB_STDS
 from rcnn_cli.config.keys import Settings
 from rcnn_cli.messages import InputError, first_line
 from rcnn_cli.model.layers import KernelModule
-from rcnn_cli.ops.kernels import Kernels
 
 PROBE_SIZE = (288, 352)  # the height and width that a network is tried on: odd multiples of 32, as a canvas may be
 
@@ -48,17 +46,6 @@ class Backbone(KernelModule):
         return list(blocks.values())
 
 
-class _WithKernels(TorchFunctionMode):
-    """Within this, code that is not ours calls our kernel where it means PyTorch's."""
-
-    def __init__(self, kernels: Kernels) -> None:
-        super().__init__()
-        self.instead = dict(kernels.substitutes)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.instead.get(func, func)(*args, **(kwargs or {}))
-
-
 class AdaptedBackbone(Backbone):
     """Someone else's network, with its precision and its training mode handled for it.
 
@@ -90,10 +77,7 @@ class AdaptedBackbone(Backbone):
     def forward(self, pixels: Tensor) -> list[Tensor]:
         # Autocast's cache of converted weights would outlive the capture of a CUDA graph.
         is_half = pixels.dtype != torch.float32
-        with (
-            torch.autocast(pixels.device.type, pixels.dtype, cache_enabled=False) if is_half else nullcontext(),
-            _WithKernels(self.kernels) if self.kernels.substitutes else nullcontext(),
-        ):
+        with torch.autocast(pixels.device.type, pixels.dtype, cache_enabled=False) if is_half else nullcontext():
             maps = self._maps(pixels)
         return [level.to(pixels.dtype, memory_format=torch.channels_last) for level in maps]
 

@@ -3,18 +3,31 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rcnn_cli.messages import InputError, first_line
 from rcnn_cli.model.backbone.interface import PROBE_SIZE, AdaptedBackbone, map_size
+from rcnn_cli.ops.kernels import Kernels
 
 # How the families whose input has a fixed size by default are told to take any.
 _ANY_SIZE: tuple[dict[str, Any], ...] = ({"dynamic_img_size": True}, {"strict_img_size": False})
+
+
+class _WithKernels(TorchFunctionMode):
+    """Within this, code that is not ours calls our kernel where it means PyTorch's."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.instead = dict(kernels.substitutes)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.instead.get(func, func)(*args, **(kwargs or {}))
 
 
 class TimmBackbone(AdaptedBackbone):
@@ -28,7 +41,7 @@ class TimmBackbone(AdaptedBackbone):
         )
         self.is_channels_last = getattr(net, "output_fmt", "NCHW") == "NHWC"
         self.reduction = net.feature_info.reduction()[-1]
-        self.is_stochastic = True
+        self.is_users = True  # passed in from Python, and not made by `create`
         self.resizes_maps = False  # convolutions with no padding give maps that are a little too small
         self.window = 0  # for a network that takes only one size, the side of the pieces that it is run on
 
@@ -45,9 +58,9 @@ class TimmBackbone(AdaptedBackbone):
 
     @classmethod
     def _steady(cls, net: nn.Module) -> Self:
-        """With no dropout or stochastic depth, so that a step draws nothing from the global generator."""
+        """Ours has no dropout or stochastic depth, so that a step draws nothing from the global generator."""
         backbone = cls(net)
-        backbone.is_stochastic = False
+        backbone.is_users = False
         return backbone.train()
 
     def fitted(self, allow_windows: bool = True) -> Self:
@@ -71,7 +84,9 @@ class TimmBackbone(AdaptedBackbone):
         return info.channels(), [2 ** round(math.log2(stride)) for stride in info.reduction()]
 
     def _maps(self, pixels: Tensor) -> list[Tensor]:
-        maps = self._in_windows(pixels) if self.window else self._whole(pixels)
+        # A user's may be checkpointed, and would then be run again in the backward pass, by PyTorch's own kernels.
+        with _WithKernels(self.kernels) if self.kernels.substitutes and not self.is_users else nullcontext():
+            maps = self._in_windows(pixels) if self.window else self._whole(pixels)
         # Before a network's last norm, its activations can be in the hundreds, which fresh layers cannot learn from.
         return [F.layer_norm(level.movedim(1, 3), level.shape[1:2]).movedim(3, 1) for level in maps]
 
@@ -106,7 +121,7 @@ class TimmBackbone(AdaptedBackbone):
         return maps
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(mode and getattr(self, "is_stochastic", True))
+        return super().train(mode and getattr(self, "is_users", True))
 
     def freeze(self, last_stage: int) -> Self:
         """Fix the weights that the stages up to `last_stage` are made from. Stage `n` ends at a stride of `2 ** n`.

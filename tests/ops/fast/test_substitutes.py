@@ -1,12 +1,11 @@
-"""The CPU's kernels for others' backbones, against the functions of PyTorch's that they stand in for."""
+"""The CPU's kernels for timm's networks, against the functions of PyTorch's that they stand in for."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.testing import assert_close
 
-from rcnn_cli.model.backbone.interface import AdaptedBackbone
+from rcnn_cli.model.backbone.timm import TimmBackbone
 from rcnn_cli.ops.fast.attention_cpu import attention
 from rcnn_cli.ops.fast.depthwise_cpu import conv2d
 from rcnn_cli.runtime.fast_paths import kernels_with
@@ -41,12 +40,11 @@ def test_a_depthwise_convolution_is_pytorchs(size, stride, padding, outputs):
     assert_close(*(with_gradients(each, *inputs) for each in both), atol=1e-4, rtol=1e-4)
 
 
-def test_a_backbone_calls_them_without_knowing():
-    net = nn.Conv2d(3, 3, 3, padding=1, groups=3, bias=False)
-    net.channels, net.strides = [3], [1]
-    backbone, pixels = AdaptedBackbone(net), torch.randn(1, 3, 4, 4).contiguous(memory_format=torch.channels_last)
-    (plain,) = backbone(pixels)
+def test_a_network_of_timms_calls_them_without_knowing():
+    backbone, pixels = TimmBackbone.create("test_convnext"), torch.randn(1, 3, 64, 64)
+    layer, names = backbone.net.stages_1.blocks[0].conv_dw, []
+    layer.register_forward_hook(lambda _, __, output: names.append(output.grad_fn.next_functions[0][0].name()))
+    plain = backbone(pixels)
     backbone.kernels = kernels_with(["depthwise"])
-    (fast,) = backbone(pixels)
-    assert_close(fast, plain)
-    assert (plain.grad_fn.name(), fast.grad_fn.name()) == ("ConvolutionBackward0", "_DepthwiseBackward")
+    assert_close(backbone(pixels), plain, atol=1e-4, rtol=1e-4)
+    assert [name == "_DepthwiseBackward" for name in names] == [False, True]
