@@ -28,6 +28,8 @@ RELATIVE = {
     "AUGMENT.CROP": "FIT.CROP",
     "FPN.RPN_ANCHOR_START_SIZE": "FIT.ANCHORS",
     "FPN.RPN_ASPECT_RATIOS": "FIT.ANCHORS",
+    "RETINANET.ANCHOR_SCALE": "FIT.ANCHORS",
+    "RETINANET.ASPECT_RATIOS": "FIT.ANCHORS",
 }
 # The key of an image's shorter side, and that of the cap on its longer one.
 _CAPS = {"TRAIN.SCALES": "TRAIN.MAX_SIZE", "TEST.SCALE": "TEST.MAX_SIZE"}

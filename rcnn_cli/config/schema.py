@@ -125,7 +125,7 @@ class FitConfig(Section, frozen=True):
         Meta(ge=0, le=MOST_PIXELS),
         about("If not 0, sets `AUGMENT.CROP` to this, or more if that would cut the large objects."),
     ] = 0
-    ANCHORS: Annotated[bool, about("Set the pyramid's anchor sizes and ratios from the objects'.")] = False
+    ANCHORS: Annotated[bool, about("Set the sizes and ratios of an FPN's or a RetinaNet's anchors.")] = False
 
 
 class TestConfig(Section, frozen=True):

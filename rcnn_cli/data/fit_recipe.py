@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rcnn_cli.config.architectures import anchor_kind
+from rcnn_cli.config.architectures import ANCHOR_KEYS, anchor_kind
 from rcnn_cli.config.keys import Settings
 from rcnn_cli.config.merge import updated
 from rcnn_cli.config.schema import Config
@@ -14,6 +14,7 @@ from rcnn_cli.messages import log
 
 _STEP = 32  # pixels; a canvas is padded to a multiple of this anyway
 _SMALL, _LARGE = 0.25, 0.9  # the quantiles of size that count as a small object and as a large one
+_RAREST = 0.01  # a class with a smaller share of the objects has no say
 _ROOM = 1.25  # a crop's side, over a large object's
 _ANCHOR_STRIDES = (2, 6)  # the least and the most that the finest anchor spans
 
@@ -26,14 +27,14 @@ def with_fitted_recipe(config: Config, train: Dataset) -> Config:
         return config
     scale = max(config.TRAIN.SCALES)
     if fit.OBJECT_SIDE:
-        small = np.quantile(np.sqrt(_sides(train, fit.SCALES[1], config).prod(1)), _SMALL)
+        small = _small_size(_sides(train, fit.SCALES[1], config), train.objects.labels, _SMALL)
         scale = int(np.clip(_STEP * round(fit.SCALES[1] * fit.OBJECT_SIDE / max(small, 1) / _STEP), *fit.SCALES))
         chosen |= {"TRAIN.SCALES": (scale,), "TEST.SCALE": scale}
     sides = _sides(train, scale, config)
     if fit.CROP:
         chosen["AUGMENT.CROP"] = max(fit.CROP, _STEP * math.ceil(_ROOM * np.quantile(sides.max(1), _LARGE) / _STEP))
-    if fit.ANCHORS and anchor_kind(config) == "FPN" and not config.stored_proposals:
-        chosen |= _anchors(sides, 2**config.FPN.RPN_MIN_LEVEL, config.AUGMENT.QUARTER_TURNS)
+    if fit.ANCHORS and anchor_kind(config) != "RPN" and not config.stored_proposals:
+        chosen |= _anchors(sides, train.objects.labels, config)
     if chosen:
         listed = ", ".join(f"{name} {value}" for name, value in chosen.items())
         log.info(f"To suit the objects' sizes, using {listed}.")
@@ -47,10 +48,20 @@ def _sides(train: Dataset, scale: int, config: Config) -> Array:
     return sides.clip(min=1e-3)
 
 
-def _anchors(sides: Array, stride: int, are_turned: bool) -> Settings:
+def _small_size(sides: Array, labels: Array, quantile: float) -> float:
+    """That quantile of the objects' sizes, or a class's median if it is less, since AP counts every class alike."""
+    sizes = np.sqrt(sides.prod(1))
+    common = np.flatnonzero(np.bincount(labels) >= _RAREST * len(labels))
+    return float(min([np.quantile(sizes, quantile), *(np.median(sizes[labels == label]) for label in common)]))
+
+
+def _anchors(sides: Array, labels: Array, config: Config) -> Settings:
     """The finest anchor suits the small objects, and the three ratios the flat, the usual and the tall thirds."""
-    size = np.quantile(np.sqrt(sides.prod(1)), _SMALL / 2).clip(*np.multiply(_ANCHOR_STRIDES, stride))
+    stride, are_turned = 2**config.FPN.RPN_MIN_LEVEL, config.AUGMENT.QUARTER_TURNS
+    size = round(float(np.clip(_small_size(sides, labels, _SMALL / 2), *np.multiply(_ANCHOR_STRIDES, stride))))
     logs = np.log(sides[:, 1] / sides[:, 0])
     flat, usual, tall = np.exp(np.quantile(np.r_[logs, -logs] if are_turned else logs, [1 / 6, 1 / 2, 5 / 6]))
     spread = np.clip([min(flat, usual / 1.5), usual, max(tall, usual * 1.5)], 0.1, 10)
-    return {"FPN.RPN_ANCHOR_START_SIZE": round(float(size)), "FPN.RPN_ASPECT_RATIOS": tuple(spread.round(2).tolist())}
+    of_size, of_ratios = ANCHOR_KEYS[anchor_kind(config)]
+    in_strides = config.RETINANET.RETINANET_ON
+    return {of_size: size / stride if in_strides else size, of_ratios: tuple(spread.round(2).tolist())}

@@ -8,15 +8,15 @@ from rcnn_cli.config.merge import Request, build, settings_of
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.splits.assign import read_data
 from rcnn_cli.weights.resolve_config import with_data
-from tests.support import demo_config, small_coco, write_coco
+from tests.support import FAMILY, demo_config, small_coco, write_coco
 
 FIT = {"FIT.OBJECT_SIDE": 30, "FIT.SCALES": (128, 640), "FIT.CROP": 160, "FIT.ANCHORS": True}
 
 
-def fitted(sides, **cli_overrides):
+def fitted(sides, names=("cat",), **cli_overrides):
     """For a picture of 400x200 with objects of these widths and heights."""
     boxes = [[place, 0, *each] for place, each in enumerate(sides)]
-    data = (str(write_coco(Path("data"), small_coco([boxes], (400, 200)))),)
+    data = (str(write_coco(Path("data"), small_coco([boxes], (400, 200), names=names))),)
     settings = {"TRAIN.DATASETS": data, "TEST.DATASETS": data, "MODEL.NUM_CLASSES": -1}
     base = settings_of(demo_config({"TRAIN.MAX_SIZE": 2000, "TEST.MAX_SIZE": 2000}))
     request = Request((base, FIT), settings | cli_overrides)
@@ -28,6 +28,18 @@ def test_pictures_are_resized_until_the_small_objects_are_large_enough(side, sca
     """200 * 30 / side, to the nearest 32 and within the limits."""
     config = fitted([(side, side)] * 3 + [(150, 150)] * 2)
     assert ((scale,), scale, 2000) == (config.TRAIN.SCALES, config.TEST.SCALE, config.TEST.MAX_SIZE)
+
+
+def test_a_class_of_small_objects_counts_though_it_is_few():
+    """One object in ten has a side of 15, and the others of 60."""
+    names = [f"class {place}" for place in range(10)]
+    config = fitted([(15, 15)] + [(60, 60)] * 9, names)
+    assert (config.TEST.SCALE, config.FPN.RPN_ANCHOR_START_SIZE) == (384, 24)  # 29 is more than six strides
+
+
+def test_retinanets_anchor_is_in_strides():
+    retina = {name: value for name, value in FAMILY["retinanet"].items() if name != "RETINANET.ANCHOR_SCALE"}
+    assert fitted([(10, 10)] * 4, **retina, **{"TEST.SCALE": 400}).RETINANET.ANCHOR_SCALE == 20 / 8
 
 
 def test_the_crop_grows_to_hold_the_large_objects():
