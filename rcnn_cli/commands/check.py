@@ -31,7 +31,7 @@ def check(
     from rcnn_cli.data.checks.findings import Finding, Findings
     from rcnn_cli.data.fit_config import fitted_to, warn_of_misfit
     from rcnn_cli.data.sources.locate import data_settings
-    from rcnn_cli.data.splits.assign import read_data
+    from rcnn_cli.data.splits.assign import read_data, testing_set
     from rcnn_cli.debug.dataset_summary import contact_sheet, describe_data
     from rcnn_cli.report.drawing import save_image
 
@@ -39,17 +39,20 @@ def check(
     config = asked.build()
     warn_of_unread_anchors(config)
     findings = Findings()
-    summary: dict[str, Any] = {"train": None, "val": None, "pictures": []}
+    summary: dict[str, Any] = {"train": None, "val": None, "test": None, "pictures": []}
     with results_folder(output, config.OUTPUT_DIR, "check", ["train.png", "val.png"]) as folder:
         try:
             request = asked._replace(cli_overrides=data_settings(data, val, images, exif) | asked.cli_overrides)
             found = read_data(request.build(), findings)
             splits = {"train": found.train, "val": found.val}
+            test = testing_set(request.build(), findings)
             config = fitted_to(found.train, config, request)
             warn_of_misfit(found, config, findings)
         except InputError as error:
-            splits = {}
+            splits, test = {}, None
             findings.found.append(Finding("error", str(error)))
+        if test:
+            summary["test"] = describe_data(test, config)
         for name, dataset in splits.items():
             summary[name] = describe_data(dataset, config)
             if sheet := contact_sheet(dataset):
@@ -63,9 +66,9 @@ def check(
 
 def _print(summary: dict[str, Any]) -> None:
     train, val = summary["train"], summary["val"]
-    print_table(
-        ["", "train", "val"], [[name, f"{train[name]:,}", f"{val[name]:,}"] for name in ("images", "boxes", "crowd")]
-    )
+    splits = [split for split in ("train", "val", "test") if summary[split]]
+    counted = ["images", "boxes", "crowd", *["difficult"] * any(summary[split]["difficult"] for split in splits)]
+    print_table(["", *splits], [[name, *(f"{summary[split][name]:,}" for split in splits)] for name in counted])
     for heading, counts in (("boxes by class", "boxes_by_class"), ("by size after resizing", "boxes_by_size")):
         rows = [
             [name, f"{count:,}", f"{count / max(1, train['boxes']):.0%}", f"{val[counts][name]:,}"]

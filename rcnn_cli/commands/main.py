@@ -10,13 +10,13 @@ from typing import Annotated
 import typer
 
 from rcnn_cli.api import COMMAND
-from rcnn_cli.commands import check, config, dump_blobs, evaluate, export, inspect_anchors, predict, train
+from rcnn_cli.commands import check, config, convert, dump_blobs, evaluate, export, inspect_anchors, predict, train
 from rcnn_cli.commands.usage import Command, Program
 from rcnn_cli.messages import InputError, RunError, log, log_to_terminal
 from rcnn_cli.training.signals import interrupt_on_signals
 
 app = typer.Typer(
-    help="Train, evaluate and debug Faster R-CNN and its relatives on COCO-format data.",
+    help="Train, evaluate and debug Faster R-CNN and its relatives on COCO, YOLO, VOC or LabelMe data.",
     epilog=(
         "\b\nExamples:\n  rcnn train --cfg demo\n  rcnn train --data my_data -o runs/mine\n"
         "  rcnn predict runs/mine photos"
@@ -33,6 +33,7 @@ COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "eval": (evaluate.evaluate, "Score a model, or a file of detections."),
     "predict": (predict.predict, "Detect objects in images."),
     "check": (check.check, "Find the mistakes in a data set."),
+    "convert": (convert.convert, "Write a data set as COCO or YOLO."),
     "inspect-anchors": (inspect_anchors.inspect_anchors, "Show how well the anchors cover the boxes."),
     "dump-blobs": (dump_blobs.dump_blobs, "Show what one training step is taught."),
     "export": (export.export, "Write a model for ONNX Runtime or torchvision."),

@@ -38,15 +38,17 @@ ModelCfg = Annotated[str | None, Option("--cfg", metavar="X", help="A config. Mo
 Data = Annotated[
     list[Path] | None,
     Option(
-        "--data", metavar="PATH", help="A data set's folder or a COCO json, in place of both DATASETS. May be repeated."
+        "--data",
+        metavar="PATH",
+        help="A data set's folder, a COCO json, or a YOLO .yaml or .data file. May be repeated.",
     ),
 ]
 Val = Annotated[
     list[Path] | None,
-    Option("--val", metavar="JSON", help="The validation file, if --data does not show it. May be repeated."),
+    Option("--val", metavar="PATH", help="The validation data, if --data does not show it. May be repeated."),
 ]
 Images = Annotated[
-    Path | None, Option("--images", metavar="DIR", help="The image folder, if it is not beside the json.")
+    Path | None, Option("--images", metavar="DIR", help="The image folder, if it is not beside the labels.")
 ]
 Exif = Annotated[
     ExifReading | None,

@@ -101,7 +101,7 @@ def _read_file(path: Path) -> Settings:
     return settings
 
 
-def parsed(loader: yaml.SafeLoader) -> yaml.Node | None:
+def parsed(loader: yaml.SafeLoader | yaml.BaseLoader) -> yaml.Node | None:
     """Return the root node of a YAML document, or raise ValueError if it is too large with its aliases expanded.
 
     A few lines of aliases can stand for billions of values, so they are counted before any is built.

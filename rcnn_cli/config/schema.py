@@ -204,6 +204,7 @@ class Config(Section, frozen=True):
     OUTPUT_DIR: Annotated[str, about("Where a new folder of results is made when `-o` is not given.")] = "runs"
     DATA_ROOT: Annotated[str, about("Where catalogue names are looked up. Empty for `$RCNN_DATA_ROOT`.")] = ""
     IMAGE_DIR: Annotated[str, about("The image folder, as `--images`. Empty to find it beside the json.")] = ""
+    SKIP_MISSING_IMAGES: Annotated[bool, about("Leave out, with a warning, images that are not there.")] = False
     EXIF: Annotated[Exif, about("How boxes relate to rotated photographs, as `--exif`.")] = "auto"
     PIXEL_ORDER: Annotated[Literal["BGR", "RGB"], about("Order of the input's channels. The weights decide.")] = "BGR"
     PIXEL_MEANS: Annotated[

@@ -117,6 +117,8 @@ class Objects(Table):
     is_crowd: Array
     is_ignored: Array
     masks: Ragged  # the `segmentation` as JSON bytes, if masks were asked for
+    is_difficult: Array  # as in Pascal VOC: trained on, but neither right nor wrong in scoring
+    places: Array  # in the file's list of annotations
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -6,12 +6,11 @@ from typing import Literal
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.boxes import check_boxes
 from rcnn_cli.data.checks.findings import Findings
-from rcnn_cli.data.checks.images import check_images
+from rcnn_cli.data.checks.images import check_images, image_paths
 from rcnn_cli.data.checks.masks import check_masks
 from rcnn_cli.data.dataset import Dataset, match_classes, union
-from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.data.formats.any_format import read_annotations
 from rcnn_cli.data.formats.proposals import with_proposals
-from rcnn_cli.data.sources.image_folders import find_images
 from rcnn_cli.data.sources.locate import NO_DATA, Role, source_of
 from rcnn_cli.messages import InputError, first_few
 
@@ -22,11 +21,11 @@ Reader = Callable[[Config, Role, int, Findings], Dataset]  # such as `read_check
 def read_checked(
     config: Config, role: Role, index: int, findings: Findings, images: ImageNeed = "needed", literal: bool = False
 ) -> Dataset:
-    """Read and check entry `index` of `TRAIN.DATASETS` or `TEST.DATASETS`. For `literal`, see `read_coco`."""
+    """Read and check entry `index` of `TRAIN.DATASETS` or `TEST.DATASETS`. For `literal`, see `dataset_of`."""
     section = config.TRAIN if role == "TRAIN" else config.TEST
     source = source_of(section.DATASETS[index], config, role)
     with_masks = config.MODEL.MASK_ON and images == "needed"
-    dataset = read_coco(source.annotations, findings, with_masks, literal)
+    dataset = read_annotations(source, config.EXIF, findings, with_masks, literal)
     if config.stored_proposals and images == "needed":
         if len(section.PROPOSAL_FILES) != len(section.DATASETS):
             raise InputError(
@@ -36,12 +35,8 @@ def read_checked(
             )
         dataset = with_proposals(dataset, section.PROPOSAL_FILES[index])
     # Even where only the boxes matter, the images can change how they are read, and give sizes that the file lacks.
-    if (
-        images == "needed"
-        or not dataset.images.sizes.all()
-        or all(find_images(source, dataset.images.names.tolist())[1])
-    ):
-        dataset = check_images(dataset, source, config.EXIF, role, findings)
+    if images == "needed" or not dataset.images.sizes.all() or all(image_paths(dataset, source)[1]):
+        dataset = check_images(dataset, source, config, role, findings)
     dataset = check_boxes(dataset, findings)
     return check_masks(dataset, findings) if with_masks else dataset
 

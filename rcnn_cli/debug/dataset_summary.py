@@ -27,6 +27,7 @@ def describe_data(dataset: Dataset, config: Config) -> dict[str, Any]:
         "images": len(dataset.images),
         "boxes": int(by_class.sum()),
         "crowd": int(objects.is_crowd.sum()),
+        "difficult": int(objects.is_difficult.sum()),
         "classes": list(dataset.classes),
         "boxes_by_class": dict(zip(dataset.classes, by_class.tolist())),
         "boxes_by_size": dict(zip(SIZES, by_size.tolist())),

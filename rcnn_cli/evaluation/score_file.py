@@ -8,12 +8,13 @@ from rcnn_cli.config.merge import Request
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.boxes import check_boxes, for_scoring, warn_of_detection_limit
 from rcnn_cli.data.checks.findings import Findings
-from rcnn_cli.data.checks.images import with_images_at_hand
+from rcnn_cli.data.checks.images import check_images, with_images_at_hand
 from rcnn_cli.data.checks.masks import check_masks
 from rcnn_cli.data.dataset import Dataset, union
-from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.data.formats.any_format import read_annotations
 from rcnn_cli.data.formats.coco_results_reader import ResultsFile
 from rcnn_cli.data.sources.locate import Role, source_of
+from rcnn_cli.data.sources.parts import parse_part
 from rcnn_cli.data.splits.assign import data_and_split, held_out_results, sets_of_split
 from rcnn_cli.data.splits.of_run import split_of_run
 from rcnn_cli.data.splits.split_file import read_split
@@ -57,7 +58,11 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
 
 def _read(with_masks: bool, config: Config, role: Role, index: int, findings: Findings) -> Dataset:
     source = source_of((config.TRAIN if role == "TRAIN" else config.TEST).DATASETS[index], config, role)
-    dataset = check_boxes(read_coco(source.annotations, findings, with_masks), findings)
+    dataset = read_annotations(source, config.EXIF, findings, with_masks)
+    # YOLO's boxes mean nothing without their pictures' sizes, and a model was not run on the images that it skipped.
+    if config.SKIP_MISSING_IMAGES or (parse_part(source.annotations)[1] and not dataset.images.sizes.all()):
+        dataset = check_images(dataset, source, config, role, findings)
+    dataset = check_boxes(dataset, findings)
     if with_masks and dataset.images.sizes.all():
         of_masks = Findings()
         dataset = check_masks(dataset, of_masks)

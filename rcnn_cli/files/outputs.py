@@ -45,7 +45,7 @@ def _unused(parent: Path, name: str) -> Path:
     )
 
 
-_LEDGER = ".rcnn-files"
+LEDGER = ".rcnn-files"
 
 
 @contextmanager
@@ -56,10 +56,10 @@ def guard_outputs(folder: Path, names: Sequence[str]) -> Iterator[None]:
     """
 
     def checksums() -> dict[str, str]:
-        paths = (path for name in names for path in folder.glob(name))
+        paths = files_matching(folder, names)
         return {path.relative_to(folder).as_posix(): _checksum(path) for path in paths}
 
-    ours = _read_ledger(folder)
+    ours = read_ledger(folder)
     if others := [name for name, checksum in checksums().items() if not checksum or ours.get(name) != checksum]:
         raise InputError(
             f"Writing into {folder} would overwrite its {first_few(others)}, which rcnn did not write, or which "
@@ -70,7 +70,13 @@ def guard_outputs(folder: Path, names: Sequence[str]) -> Iterator[None]:
     finally:
         with suppress(OSError):
             if written := checksums():
-                write_json(folder / _LEDGER, _read_ledger(folder) | written)
+                write_json(folder / LEDGER, read_ledger(folder) | written)
+
+
+def files_matching(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Return what matches the glob patterns `names`, but for the folders that a `**` goes through."""
+    found = [(path, "**" in name) for name in names for path in folder.glob(name)]
+    return [path for path, is_deep in found if not (is_deep and path.is_dir() and not path.is_symlink())]
 
 
 def _checksum(path: Path) -> str:
@@ -82,9 +88,9 @@ def _checksum(path: Path) -> str:
     return ""
 
 
-def _read_ledger(folder: Path) -> dict[str, str]:
+def read_ledger(folder: Path) -> dict[str, str]:
     """The checksum of each file that commands wrote here, by its path within the folder."""
-    ledger = folder / _LEDGER
+    ledger = folder / LEDGER
     try:
         text = ledger.read_text("utf-8")
         return dict(json.loads(text)) if text.startswith("{") else _migrated(folder, text.splitlines())
@@ -97,7 +103,7 @@ def _migrated(folder: Path, names: list[str]) -> dict[str, str]:
 
     A file newer than the ledger has been changed by someone else, and is left out.
     """
-    written_at = (folder / _LEDGER).stat().st_mtime_ns
+    written_at = (folder / LEDGER).stat().st_mtime_ns
     paths = [*(folder / name for name in names), *folder.glob("pictures/*.jpg")]
     unchanged = [path for path in paths if path.is_file() and path.stat().st_mtime_ns <= written_at]
     return {path.relative_to(folder).as_posix(): _checksum(path) for path in unchanged}

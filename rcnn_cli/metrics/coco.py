@@ -11,6 +11,7 @@ from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats.coco import sort_key
 from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.segmentation import as_rle, parse_mask
+from rcnn_cli.metrics.difficult import areas_and_crowds
 
 Task = Literal["bbox", "segm"]
 Figures = dict[str, Any]
@@ -58,13 +59,14 @@ def evaluator(dataset: Dataset, results: Results, task: Task, limit: int) -> hot
     """
     objects = dataset.objects
     ids = image_ids(dataset)
+    areas, is_crowd = areas_and_crowds(objects)
     truth = hotcoco.COCO.from_arrays(
         *_listings(dataset),
         ids[objects.images],
         objects.labels,
         objects.boxes_xywh,
-        area=objects.areas,
-        iscrowd=objects.is_crowd,
+        area=areas,
+        iscrowd=is_crowd,
         segmentation=list(true_masks(dataset)) if task == "segm" else None,
     )
     rows = np.column_stack([ids[results.images], results.boxes_xywh, results.scores, results.labels])
@@ -116,7 +118,7 @@ def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) 
         }
         for table in (objects, results)
     )
-    truth["iscrowd"] = objects.is_crowd.tolist()
+    truth["area"], truth["iscrowd"] = (column.tolist() for column in areas_and_crowds(objects))
     found["score"] = results.scores.tolist()
     if task == "segm":
         truth["segmentation"] = true_masks(dataset)

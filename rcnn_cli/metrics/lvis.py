@@ -51,6 +51,8 @@ def with_ignore_regions(dataset: Dataset) -> Dataset:
         is_crowd=np.ones(count, bool),
         is_ignored=np.zeros(count, bool),
         masks=Ragged.of(np.frombuffer(b"".join(masks), np.uint8), [len(mask) for mask in masks]),
+        is_difficult=np.zeros(count, bool),
+        places=np.full(count, -1),
     )
     return replace(dataset, objects=Objects.joined([dataset.objects, regions]))
 

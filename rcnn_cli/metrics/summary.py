@@ -8,7 +8,7 @@ import numpy as np
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset, Ragged
 from rcnn_cli.data.formats.coco_results import Results
-from rcnn_cli.metrics import coco, error_analysis, lvis
+from rcnn_cli.metrics import coco, difficult, error_analysis, lvis
 from rcnn_cli.metrics.coco import Curves, Figures, Task
 from rcnn_cli.metrics.crowded import in_pieces
 from rcnn_cli.metrics.error_analysis import Cell, Verdicts
@@ -66,9 +66,11 @@ def score_detections(
     figures: Figures = {"images": len(dataset.images), "rules": "LVIS" if dataset.images.is_federated.any() else "COCO"}
     if not len(dataset.objects):
         return Scores(dataset, results, figures)
+    dataset = difficult.with_difficult_as_crowds(dataset)
     limit = lvis.detection_limit(dataset, limit)
     counts = (_class_ranks(dataset, results) < limit) & lvis.is_judged(dataset, results, limit)
-    truth, found = lvis.with_ignore_regions(dataset), results[counts]
+    found = results[counts]
+    truth = difficult.with_spare_copies(lvis.with_ignore_regions(dataset), found)
     figures["bbox"], curves, verdicts = _task(truth, found, "bbox", limit, official, threshold)
     cells = error_analysis.confusion(dataset, found[verdicts.right | verdicts.wrong])
     figures["bbox"]["confusion"] = error_analysis.confusion_figures(dataset.classes, cells)
@@ -119,6 +121,7 @@ def as_proposals(dataset: Dataset, results: Results) -> Ragged:
 def score_proposals(dataset: Dataset, results: Results, offset: int) -> Scores:
     from rcnn_cli.metrics.proposal_recall import proposal_recall  # it needs PyTorch, and scoring a file does not
 
+    dataset = difficult.with_difficult_as_crowds(dataset)
     figures = {
         "images": len(dataset.images),
         "proposals": proposal_recall(dataset, as_proposals(dataset, results), offset),

@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from rcnn_cli.config.schema import Exif
+from rcnn_cli.config.schema import Config, Exif
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.checks.image_cache import Probe, probe_all
 from rcnn_cli.data.dataset import THUMBNAIL, Array, Dataset, Images
@@ -13,6 +14,7 @@ from rcnn_cli.data.images.decode import MAX_PIXELS, is_quarter_turn
 from rcnn_cli.data.sources.folder_layouts import Source
 from rcnn_cli.data.sources.image_folders import find_images
 from rcnn_cli.data.sources.locate import Role
+from rcnn_cli.data.sources.parts import parse_part
 from rcnn_cli.messages import InputError
 
 _CHOOSE = (
@@ -22,20 +24,31 @@ _CHOOSE = (
 )
 
 
-def check_images(dataset: Dataset, source: Source, exif: Exif, role: Role, findings: Findings) -> Dataset:
+def image_paths(dataset: Dataset, source: Source) -> tuple[Path, list[bytes]]:
+    """Return where the images were looked for, and the path of each, which is empty for a missing one."""
+    whole, part = parse_part(source.annotations)
+    if part:  # they were found with their label files
+        return source.image_folder or (whole if whole.is_dir() else whole.parent), dataset.images.paths.tolist()
+    return find_images(source, dataset.images.names.tolist())
+
+
+def check_images(dataset: Dataset, source: Source, config: Config, role: Role, findings: Findings) -> Dataset:
     """Return `dataset` with its images' paths and sizes filled in, and without the images that cannot be used."""
     names, name = dataset.images.names, dataset.source
     if len(names) and (names == "").all():
         raise InputError(f"{name}: its images have no `file_name`, so their pictures cannot be found.")
-    folder, found = find_images(source, names.tolist())
+    folder, found = image_paths(dataset, source)
     paths = np.array(found, bytes)
-    if any(found):
-        where = (
-            f"Put them with the others in {folder}, or take them off the file's `images`; their annotations may stay."
+    missing = names[paths == b""]
+    if not any(found):
+        findings.group(
+            "error", name, missing, "image", "missing", f"Looked in {folder}; name another folder with --images."
         )
+    elif config.SKIP_MISSING_IMAGES:
+        findings.group("warning", name, missing, "image", "missing", "Left out, with their annotations.")
     else:
-        where = f"Looked in {folder}; name another folder with --images."
-    findings.group("error", name, names[paths == b""], "image", "missing", where)
+        fix = f"Put them with the others in {folder}, or add SKIP_MISSING_IMAGES True to go on without them."
+        findings.group("error", name, missing, "image", "missing", fix)
     dataset = replace(dataset, images=replace(dataset.images, paths=paths)).with_images(paths != b"")
 
     probes = probe_all(dataset.images.paths.tolist(), name)
@@ -56,7 +69,7 @@ def check_images(dataset: Dataset, source: Source, exif: Exif, role: Role, findi
     fix = "If they were cut down from 16 bits, give the originals."
     findings.group("warning", name, dark, "image", "nearly black", fix)
     dataset = dataset.with_images(np.array([not probe.fault for probe in probes], bool))
-    return _resolve_orientation(dataset, [probe for probe in probes if not probe.fault], exif, findings)
+    return _resolve_orientation(dataset, [probe for probe in probes if not probe.fault], config.EXIF, findings)
 
 
 def with_images_at_hand(dataset: Dataset, source: Source, exif: Exif, decode: bool) -> Dataset:
@@ -66,7 +79,7 @@ def with_images_at_hand(dataset: Dataset, source: Source, exif: Exif, decode: bo
     does.
     """
     with suppress(InputError):
-        paths = np.array(find_images(source, dataset.images.names.tolist())[1], bytes)
+        paths = np.array(image_paths(dataset, source)[1], bytes)
         images = replace(dataset.images, paths=paths, upright=np.full(len(paths), exif != "stored"))
         dataset = replace(dataset, images=images)
         if decode and len(paths) and (paths != b"").all():

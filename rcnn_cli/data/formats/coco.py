@@ -22,6 +22,7 @@ from rcnn_cli.files.read import read_json
 
 _WHOLE_NUMBER = re.compile(r"\s*(-?(?:0|[1-9][0-9]{0,30}))(\.0*)?\s*")
 _BACKGROUND = re.compile(r"_*(background|bg)_*|_+ignore_+", re.IGNORECASE)
+ABSENT = Raw()
 _NO_BOX = (float("nan"),) * 4
 
 
@@ -30,7 +31,7 @@ Number = float | str | None  # for an optional number, files also have "" or "n/
 WrittenBox = tuple[Any, ...] | dict[str, Any] | str | float | bool | None
 
 
-class _Image(Struct, gc=False):
+class CocoImage(Struct, gc=False, omit_defaults=True):
     id: Id
     file_name: str | None = None
     width: Number = None
@@ -46,14 +47,17 @@ class _Image(Struct, gc=False):
         return self.file_name or ("/".join(path_parts(self.coco_url)[-2:]) if isinstance(self.coco_url, str) else "")
 
 
-class _Category(Struct, gc=False):
+class CocoCategory(Struct, gc=False, omit_defaults=True):
     id: Id
     name: str | int | None = None
     supercategory: Any = None
     frequency: Any = None
+    keypoints: Any = None  # this and YOLO's next two are only carried over by `rcnn convert`
+    kpt_shape: Any = None
+    flip_idx: Any = None
 
 
-class _Annotation(Struct, gc=False):
+class CocoAnnotation(Struct, gc=False, omit_defaults=True):
     image_id: Id
     id: Id | None = None
     category_id: Id | None = None
@@ -61,14 +65,15 @@ class _Annotation(Struct, gc=False):
     area: Number = None
     iscrowd: Number | bool = None
     ignore: Number | bool = None
-    segmentation: Raw = Raw()
-    attributes: Raw = Raw()
+    segmentation: Raw = ABSENT
+    attributes: Raw = ABSENT
+    keypoints: Raw = ABSENT
 
 
-class _File(Struct):
-    images: list[_Image]
-    annotations: list[_Annotation] | None = None
-    categories: list[_Category] | None = None
+class CocoFile(Struct):
+    images: list[CocoImage]
+    annotations: list[CocoAnnotation] | None = None
+    categories: list[CocoCategory] | None = None
 
 
 def key(id: Id) -> Id:
@@ -109,15 +114,22 @@ def _numbers(written: Sequence[Number]) -> Array:
     return np.array([number(each) if type(each) is str else each for each in written], np.float64)
 
 
-def read_coco(path: Path, findings: Findings, with_masks: bool = False, literal: bool = False) -> Dataset:
-    """Read a COCO annotation file, and add its problems to `findings`.
+def read_coco(path: Path, findings: Findings, with_masks: bool = False) -> Dataset:
+    """Read a COCO annotation file, and add its problems to `findings`."""
+    return dataset_of(read_coco_file(path), str(path), findings, with_masks)
+
+
+def read_coco_file(path: Path) -> CocoFile:
+    kind = "a COCO annotation file, which is an object with `images`, `annotations` and `categories`"
+    return read_json(path, CocoFile, kind)
+
+
+def dataset_of(file: CocoFile, source: str, findings: Findings, with_masks: bool, literal: bool = False) -> Dataset:
+    """Convert a file's records, which every format is first read into, and add their problems to `findings`.
 
     `literal` skips the repairs for particular tools (see coco_repairs.py) and keeps background categories. That is how
     older runs, which stored no split, read their data.
     """
-    kind = "a COCO annotation file, which is an object with `images`, `annotations` and `categories`"
-    file = read_json(path, _File, kind)
-    source = str(path)
     annotations = file.annotations or []
     places = _image_places(file.images, source, findings)
     listed = (file.categories or []) if literal else _without_background(file, source, findings)
@@ -139,7 +151,7 @@ def read_coco(path: Path, findings: Findings, with_masks: bool = False, literal:
     return Dataset((source,), classes, categories, images, replace(objects, areas=areas)[order], frequencies)
 
 
-def _image_places(images: list[_Image], source: str, findings: Findings) -> dict[Id, int]:
+def _image_places(images: list[CocoImage], source: str, findings: Findings) -> dict[Id, int]:
     names = defaultdict(list)
     for image in images:
         names[key(image.id)].append(image.name)
@@ -152,7 +164,7 @@ def _image_places(images: list[_Image], source: str, findings: Findings) -> dict
     return {key(image.id): place for place, image in enumerate(images)}
 
 
-def _images(images: list[_Image], annotated: Array, labels: dict[Id, int]) -> Images:
+def _images(images: list[CocoImage], annotated: Array, labels: dict[Id, int]) -> Images:
     count = len(images)
     sizes = _numbers([side for image in images for side in (image.width, image.height)]).reshape(-1, 2)
     return Images(
@@ -179,7 +191,7 @@ def _label_lists(lists: list[list[Id]], labels: dict[Id, int]) -> Ragged:
     return Ragged.of(look_up(list(chain.from_iterable(lists)), labels).clip(min=0), [len(ids) for ids in lists])
 
 
-def _without_background(file: _File, source: str, findings: Findings) -> list[_Category]:
+def _without_background(file: CocoFile, source: str, findings: Findings) -> list[CocoCategory]:
     """Return the categories without unused ones named like "background", which labelme and many scripts add."""
     used = _used_categories(file.annotations or [])
     listed = file.categories or []
@@ -188,12 +200,12 @@ def _without_background(file: _File, source: str, findings: Findings) -> list[_C
     return [each for each in listed if each not in empty]
 
 
-def _used_categories(annotations: Sequence[_Annotation]) -> set[Id]:
+def _used_categories(annotations: Sequence[CocoAnnotation]) -> set[Id]:
     return {key(id) for id in {annotation.category_id for annotation in annotations} if id is not None}
 
 
 def _classes(
-    listed: list[_Category], annotations: Sequence[_Annotation], source: str, findings: Findings
+    listed: list[CocoCategory], annotations: Sequence[CocoAnnotation], source: str, findings: Findings
 ) -> tuple[tuple[str, ...], tuple[tuple[Id, str], ...]]:
     """Return the class names in order of category id, and the (id, class name) of each category.
 
@@ -202,7 +214,7 @@ def _classes(
     used = _used_categories(annotations)
     children = Counter(str(category.supercategory) for category in listed)
 
-    def is_heading(category: _Category) -> bool:
+    def is_heading(category: CocoCategory) -> bool:
         others = children[str(category.name)] - (category.supercategory == category.name)
         return category.name is not None and key(category.id) not in used and others > 0
 
@@ -220,13 +232,13 @@ def _classes(
     return tuple(dict.fromkeys(name for _, name in by_id)), categories
 
 
-def _name(category: _Category) -> str:
+def _name(category: CocoCategory) -> str:
     written = "" if category.name is None else unicodedata.normalize("NFC", str(category.name)).strip()
     return written or str(key(category.id))
 
 
 def _objects(
-    annotations: Sequence[_Annotation], image_places: dict[Id, int], labels: dict[Id, int], with_masks: bool
+    annotations: Sequence[CocoAnnotation], image_places: dict[Id, int], labels: dict[Id, int], with_masks: bool
 ) -> Objects:
     boxes = boxes_of([annotation.bbox for annotation in annotations])
     areas = _numbers([annotation.area for annotation in annotations])
@@ -240,10 +252,12 @@ def _objects(
         is_crowd=_numbers([annotation.iscrowd for annotation in annotations]) > 0,
         is_ignored=_numbers([annotation.ignore for annotation in annotations]) > 0,
         masks=Ragged.of(np.frombuffer(b"".join(masks), np.uint8), [len(mask) for mask in masks] or [0] * len(boxes)),
+        is_difficult=np.zeros(len(boxes), bool),
+        places=np.arange(len(boxes), dtype=np.int32),
     )
 
 
-def _report_strays(annotations: Sequence[_Annotation], objects: Objects, source: str, findings: Findings) -> None:
+def _report_strays(annotations: Sequence[CocoAnnotation], objects: Objects, source: str, findings: Findings) -> None:
     listed = objects.images >= 0
     findings.group("warning", source, objects.ids[~listed], "annotation", "on an image that is not listed", "Left out.")
     strays = [annotations[place] for place in np.flatnonzero(listed & (objects.labels < 0)).tolist()]

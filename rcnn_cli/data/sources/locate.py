@@ -9,11 +9,12 @@ from rcnn_cli.config.keys import Settings
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.sources.catalog import CATALOGUE, catalogued, data_root, is_catalogued
 from rcnn_cli.data.sources.folder_layouts import Source, split_of, training_file, validation_file
+from rcnn_cli.data.sources.parts import is_whole_set, parse_part
 from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError
 
 Role = Literal["TRAIN", "TEST"]
-NO_DATA = "There is no data. Give a folder or a COCO json with --data, or set TRAIN.DATASETS."
+NO_DATA = "There is no data. Give a folder, a COCO json or a YOLO .yaml with --data, or set TRAIN.DATASETS."
 
 
 def data_settings(
@@ -39,7 +40,7 @@ def _given(paths: Path | Sequence[Path]) -> tuple[str, ...]:
     """Convert `paths` to entries for `DATASETS`, without duplicates: absolute paths, or names from the catalogue."""
     names: dict[Path, str] = {}
     for path in [paths] if isinstance(paths, Path) else paths:
-        if not (exists := expand_home(path).exists()) and not is_catalogued(str(path)):
+        if not (exists := _exists(expand_home(path))) and not is_catalogued(str(path)):
             raise InputError(f"The data {path} does not exist.")
         names.setdefault(expand_home(path).resolve(), str(expand_home(path).absolute() if exists else path))
     return tuple(names.values())
@@ -56,7 +57,7 @@ def scoring_settings(data: Sequence[Path], config: Config) -> Settings:
     whole, to_split = list[str](), list[str]()
     for name in _given(data):
         file = name if is_catalogued(name) else str(source_of(name, config, "TEST").annotations)
-        (to_split if Path(name).is_dir() and not _has_scoring_file(Path(name)) else whole).append(file)
+        (to_split if is_whole_set(Path(name)) and not _has_scoring_file(Path(name)) else whole).append(file)
     settings: Settings = {"TRAIN.DATASETS": tuple(to_split), "TEST.DATASETS": tuple(whole)}
     is_own = set(whole + to_split) <= set(config.TRAIN.DATASETS + config.TEST.DATASETS)
     return settings | ({} if is_own else {"IMAGE_DIR": "", "EXIF": "auto"})
@@ -90,9 +91,13 @@ def require_data(config: Config) -> None:
         source_of(name, config, "TEST")
 
 
+def _exists(path: Path) -> bool:
+    return parse_part(path)[0].exists()
+
+
 def _path_of(name: str, config: Config) -> Path:
     path = expand_home(name)
-    return path if path.exists() else data_root(config) / path
+    return path if _exists(path) else data_root(config) / path
 
 
 def source_of(name: str, config: Config, role: Role) -> Source:
@@ -101,12 +106,12 @@ def source_of(name: str, config: Config, role: Role) -> Source:
     if is_catalogued(name):
         source = catalogued(name, config)
         return source._replace(image_folder=images) if images else source
-    if not path.exists():
+    if not _exists(path):
         raise InputError(
             f"{role}.DATASETS: {name} is not a file, a folder or the name of a known data set. "
             "If the data has moved, or was in Detectron's catalogue, give its folder or COCO json with --data."
         )
-    if path.is_dir():
+    if is_whole_set(path):
         path = training_file(path) if role == "TRAIN" else validation_file(path) or training_file(path)
     return Source(path, images)
 
@@ -122,7 +127,9 @@ def absolute_data_paths(config: Config) -> Settings:
 
     tests = config.TEST.DATASETS
     if not tests:
-        folders = [path for name in config.TRAIN.DATASETS if (path := _path_of(name, config)).is_dir()]
+        folders = [
+            path for name in config.TRAIN.DATASETS if is_whole_set(path := _path_of(name, config)) and path.exists()
+        ]
         tests = tuple(
             str(val) for folder in folders if (val := validation_file(folder)) not in (None, training_file(folder))
         )

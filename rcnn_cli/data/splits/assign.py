@@ -12,7 +12,7 @@ from rcnn_cli.config.keys import Settings
 from rcnn_cli.config.merge import updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.boxes import for_scoring, for_training
-from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.checks.findings import Finding, Findings
 from rcnn_cli.data.checks.leaks import TOO_GOOD, compare_classes, without_leaks
 from rcnn_cli.data.dataset import Array, Dataset, union
 from rcnn_cli.data.file_names import SplitName, split_mentioned
@@ -20,6 +20,7 @@ from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.read import Reader, labelled_as, read_checked, read_training_files
 from rcnn_cli.data.sources.folder_layouts import file_for_testing, folder_of, split_of, validation_file
 from rcnn_cli.data.sources.locate import NO_DATA, absolute_data_paths, data_settings, scoring_settings, source_of
+from rcnn_cli.data.sources.parts import is_whole_set
 from rcnn_cli.data.splits.holdout import hold_out, hold_out_by_name
 from rcnn_cli.data.splits.split_file import Split
 from rcnn_cli.files.paths import expand_home
@@ -158,7 +159,10 @@ def scored_sets(
             ScoredSet(name, read(config, "TEST", index, findings)) for index, name in enumerate(config.TEST.DATASETS)
         ]
         # A run may have split a folder whose name makes it look like validation data.
-        whole, are_folders = union([each.whole for each in sets]), data and all(expand_home(p).is_dir() for p in data)
+        whole, are_folders = (
+            union([each.whole for each in sets]),
+            data and all(is_whole_set(expand_home(p)) for p in data),
+        )
         if own and are_folders and own.describes(whole.images):
             sets = [_held_out_set(whole, own, True, findings)]
         elif own and not data and "TEST.DATASETS" not in cli_overrides:
@@ -186,13 +190,30 @@ def sets_of_split(
     if split == "train":
         return [_trained_on(config, data, cli_overrides, own, findings, read)]
     if data:
-        files = [file_for_testing(folder) if (folder := expand_home(path)).is_dir() else path for path in data]
+        files = [file_for_testing(folder) if is_whole_set(folder := expand_home(path)) else path for path in data]
         return scored_sets(config, files, cli_overrides, own, findings, read)
+    tests = {"TEST.DATASETS": files_for_testing(config)}
+    return scored_sets(config, (), cli_overrides | tests, own, findings, read)
+
+
+def files_for_testing(config: Config) -> tuple[str, ...]:
+    """The test split of each data set that the config trains on."""
     if not config.TRAIN.DATASETS:
         raise InputError(NO_DATA)
     folders = [folder_of(source_of(name, config, "TRAIN").annotations) for name in config.TRAIN.DATASETS]
-    tests = {"TEST.DATASETS": tuple(str(file_for_testing(folder)) for folder in dict.fromkeys(folders))}
-    return scored_sets(config, (), cli_overrides | tests, own, findings, read)
+    return tuple(str(file_for_testing(folder)) for folder in dict.fromkeys(folders))
+
+
+def testing_set(config: Config, findings: Findings) -> Dataset | None:
+    """The test split, if there is one that can be read. Training does not need it, so its errors become warnings."""
+    with suppress(InputError):
+        config, of_test = updated(config, {"TEST.DATASETS": files_for_testing(config)}), Findings()
+        parts = [
+            read_checked(config, "TEST", index, of_test, "if present") for index in range(len(config.TEST.DATASETS))
+        ]
+        findings.found += [Finding("warning", message) for message in of_test.errors if message not in findings.errors]
+        return None if of_test.errors else union(parts)
+    return None
 
 
 def _trained_on(
@@ -208,7 +229,7 @@ def _trained_on(
         raise InputError(NO_DATA)
     whole = union([read(config, "TRAIN", index, findings) for index in range(len(config.TRAIN.DATASETS))])
     is_other_file = (
-        data and not any(expand_home(path).is_dir() for path in data) and not (own and own.describes(whole.images))
+        data and not any(is_whole_set(expand_home(path)) for path in data) and not (own and own.describes(whole.images))
     )
     if is_other_file or absolute_data_paths(config)["TEST.DATASETS"]:
         return ScoredSet(TRAINED_ON, whole)

@@ -10,6 +10,7 @@ from rcnn_cli.config.merge import build, updated
 from rcnn_cli.config.parse import RUN
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.sources.locate import data_settings
+from rcnn_cli.data.sources.parts import is_whole_set
 from rcnn_cli.data.splits.assign import Data, read_unsplit_run
 from rcnn_cli.data.splits.fingerprints import coarse_fingerprint, fingerprint
 from rcnn_cli.data.splits.split_file import SPLIT, Split, read_split
@@ -84,7 +85,7 @@ def _recovered(run: Path, about: Record, data: Sequence[Path], places: Settings)
             found = read_unsplit_run(updated(stored, moved), Findings())
             if fingerprints(found, about) == about["data"]:
                 return found.split()
-    if places.get("TEST.DATASETS") or (data and not any(expand_home(path).is_dir() for path in data)):
+    if places.get("TEST.DATASETS") or (data and not any(is_whole_set(expand_home(path)) for path in data)):
         return None  # nothing is to be held out
     problem = f"{run} stored no list of its validation images, and the data that it was trained on has changed"
     if not data and "TRAIN.DATASETS" not in places:

@@ -61,14 +61,12 @@ def test_the_catalogue_has_detectrons():
 @pytest.mark.parametrize(
     ("files", "said"),
     [
-        (["Annotations/a.xml", "JPEGImages/a.jpg"], "Pascal VOC"),
-        (["train/labels/a.txt", "train/images/a.jpg", "data.yaml"], "YOLO"),
-        (["labels/a.txt", "notes.json"], "YOLO"),
+        (["Annotations/a.xml", "JPEGImages/a.jpg"], "no annotation file"),
         (["a.json", "b.json"], "several files"),
         (["a.jpg"], "no annotation file"),
     ],
 )
-def test_a_folder_of_another_kind_is_told_what_it_is_and_what_is_read(files, said, rcnn):
+def test_a_folder_with_no_clear_annotations_is_told_what_is_read(files, said, rcnn):
     for name in files:
         Path("data", name).parent.mkdir(parents=True, exist_ok=True)
         Path("data", name).touch()

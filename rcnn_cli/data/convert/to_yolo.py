@@ -1,0 +1,150 @@
+"""A data set in Ultralytics' layout: `data.yaml`, `images/SPLIT/` and `labels/SPLIT/`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+import numpy as np
+import yaml
+from contourpy import contour_generator
+from hotcoco import mask as rle_ops
+
+from rcnn_cli.data.checks.boxes import clipped
+from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.convert.parts import Files, Part, Record, classes_of, picture_names
+from rcnn_cli.data.dataset import Array
+from rcnn_cli.data.segmentation import UNREADABLE, Rle, as_rle, extent_xywh, fits, parse_mask
+
+
+def yolo_files(parts: Sequence[Part], findings: Findings) -> Files:
+    classes = classes_of(parts)
+    points = max(len(part.keypoints(record)) // 3 for part in parts for record in [{}, *part.object_records()])
+    is_flat = any(category.get("kpt_shape") == [points, 2] for category in classes.values())
+    kpt_shape = (points, 2 if is_flat else 3)
+    splits = list(dict.fromkeys(part.split for part in parts))
+    files: Files = {}
+    for split in splits:
+        own = [part for part in parts if part.split == split]
+        for part, names in zip(own, picture_names(own, by_stem=True)):
+            texts = _label_texts(part, list(classes), kpt_shape, findings)
+            for name, path, text in zip(names, part.picture_paths(), texts):
+                name = name.replace("images/", "images_")  # a second such folder would be taken for the labels' twin
+                files[f"images/{split}/{name}"] = path
+                files[f"labels/{split}/{PurePosixPath(name).with_suffix('.txt')}"] = text.encode()
+    return files | {"data.yaml": _description(splits, classes, kpt_shape)}
+
+
+def _description(splits: Sequence[str], classes: dict[str, Record], kpt_shape: tuple[int, int]) -> bytes:
+    """With no `path`, Ultralytics starts from the file's own folder, so the data set can be moved."""
+    content: Record = {"train" if split == "all" else split: f"images/{split}" for split in splits}
+    if "train" in content:
+        content.setdefault("val", content["train"])  # Ultralytics demands the key
+    content |= {"nc": len(classes), "names": dict(enumerate(classes))}
+    if kpt_shape[0]:
+        content["kpt_shape"] = list(kpt_shape)
+        if flips := [category["flip_idx"] for category in classes.values() if category.get("flip_idx")]:
+            content["flip_idx"] = flips[0]
+        names = {number: category.get("keypoints") for number, category in enumerate(classes.values())}
+        unnamed = [str(point) for point in range(kpt_shape[0])]
+        if named := {number: some for number, some in names.items() if some and some != unnamed}:
+            content["kpt_names"] = named
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, encoding="utf-8")
+
+
+def _label_texts(part: Part, classes: list[str], kpt_shape: tuple[int, int], findings: Findings) -> list[str]:
+    """Return the content of each image's label file, and report what YOLO cannot hold."""
+    dataset, records, frames = part.dataset.with_classes(classes), part.object_records(), part.frames()
+    objects = dataset.objects
+    sizes, inside = dataset.images.frames[objects.images], clipped(dataset)
+    was_difficult = np.array([record.get("difficult") == 1 for record in records], bool)
+    is_crowd, is_empty = objects.is_crowd & ~was_difficult, inside[:, 2:].min(1) <= 0
+    kept = ~is_crowd & ~is_empty
+    fractions = _centred(objects.boxes_xywh, sizes)
+    is_clipped = ((fractions < 0) | (fractions > 1)).any(1)  # Ultralytics would drop the whole image
+    fractions[is_clipped] = _centred(inside, sizes)[is_clipped]
+    outlines = [
+        _outline(objects.masks.row(row), frames[image]) if kept[row] else None
+        for row, image in enumerate(objects.images.tolist())
+    ]
+    has_mask = np.array([outline is not None for outline in outlines], bool)
+    # Ultralytics takes every line of a file for a polygon if one is.
+    as_polygon = np.isin(objects.images, objects.images[has_mask]) & (kpt_shape[0] == 0)
+    lines: list[list[str]] = [[] for _ in frames]
+    is_moved = np.zeros(len(objects), bool)
+    for row in np.flatnonzero(kept).tolist():
+        numbers = fractions[row]
+        if kpt_shape[0]:
+            numbers = np.append(numbers, _pose(part.keypoints(records[row]), kpt_shape, sizes[row]))
+        elif as_polygon[row]:
+            outline = _corners(inside[row]) if (found := outlines[row]) is None else found.clip(0, sizes[row])
+            is_moved[row] = np.abs(extent_xywh([outline.ravel().tolist()]) - inside[row]).max() > 1
+            numbers = (outline / sizes[row]).ravel()
+        lines[objects.images[row]].append(_line(int(objects.labels[row]) - 1, numbers))
+    losses = {
+        ("marked `iscrowd`", "Left out: YOLO has no crowds."): is_crowd,
+        ("with no extent on the picture", "Left out."): is_empty & ~is_crowd,
+        ("marked `difficult` or `ignore`", "Written as ordinary objects."): kept
+        & (objects.is_difficult | was_difficult | objects.is_ignored),
+        ("far across the border", "Clipped to the picture."): kept & is_clipped,
+        ("with a mask", "A YOLO line holds keypoints or a mask, and the keypoints are written."): has_mask
+        & ~as_polygon,
+        ("with no mask, beside others with one", "Written as four corners."): kept & as_polygon & ~has_mask,
+        ("whose box is not its mask's extent", "A YOLO line holds only the mask."): is_moved,
+    }
+    for (what, outcome), marked in losses.items():
+        findings.group("warning", dataset.source, objects.ids[marked], "object", what, outcome)
+    return ["".join(some) for some in lines]
+
+
+def _line(number: int, fractions: Array) -> str:
+    written = (f"{value:.8f}".rstrip("0").rstrip(".") for value in (fractions.round(8) + 0.0).tolist())
+    return f"{number} {' '.join(written)}\n"
+
+
+def _centred(boxes_xywh: Array, sizes: Array) -> Array:
+    return np.hstack([(boxes_xywh[:, :2] + boxes_xywh[:, 2:] / 2) / sizes, boxes_xywh[:, 2:] / sizes])
+
+
+def _corners(box_xywh: Array) -> Array:
+    return np.asarray(box_xywh[:2] + box_xywh[2:] * np.array([[0, 0], [1, 0], [1, 1], [0, 1]]))
+
+
+def _pose(keypoints: list[float], kpt_shape: tuple[int, int], size: Array) -> Array:
+    """Every line has the same number of points, so a class with fewer is padded with absent ones."""
+    points = np.zeros((kpt_shape[0], 3))
+    points[: len(keypoints) // 3] = np.reshape(keypoints, (-1, 3)) / [*size, 1]
+    if kpt_shape[1] == 2:  # only a negative place can mark a point as absent
+        points[(points[:, 2] == 0) & (points[:, :2].min(1) >= 0)] = -1
+    return points[:, : kpt_shape[1]]
+
+
+def _outline(written: Array, frame: list[int]) -> Array | None:
+    """Return a mask as one polygon [P, 2], or None if there is no usable mask."""
+    with suppress(*UNREADABLE):
+        if not fits(mask := parse_mask(written), frame):
+            return None
+        rings = _traced(mask, frame) if isinstance(mask, Rle) else [np.reshape(part, (-1, 2)) for part in mask]
+        return _joined(rings) if rings else None
+    return None
+
+
+def _traced(mask: Rle, frame: list[int]) -> list[Array]:
+    """Return the outlines of a mask's pieces and holes, which run midway between the pixels' centres."""
+    left, top, width, height = map(int, extent_xywh(mask))
+    pixels = np.pad(rle_ops.decode(as_rle(mask, *frame))[top : top + height, left : left + width], 1)
+    rings = []
+    for line in contour_generator(z=pixels).lines(0.5):
+        ring = np.asarray(line)[:-1] + np.array([left, top]) - 0.5
+        is_corner = (ring - np.roll(ring, 1, 0) != np.roll(ring, -1, 0) - ring).any(1)
+        rings.append(ring[is_corner])
+    return rings
+
+
+def _joined(rings: list[Array]) -> Array:
+    """Make one polygon of several, by going out to each and back along the same line, which encloses nothing."""
+    whole = rings[0]
+    for ring in rings[1:]:
+        start = int(np.linalg.norm(whole - ring.mean(0), axis=1).argmin())
+        ring = np.roll(ring, -int(np.linalg.norm(ring - whole[start], axis=1).argmin()), 0)
+        whole = np.concatenate([whole[: start + 1], ring, ring[:1], whole[start:]])
+    return whole
