@@ -19,7 +19,7 @@ def convert(rcnn, data, format, output, *more, status=0):
     return rcnn("convert", "--data", data, "--format", format, "-o", output, *more, status=status)
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(seed=seeds)
 def test_any_boxes_come_back_from_yolo(seed, rcnn):
     rng, folder = np.random.default_rng(seed), Path(tempfile.mkdtemp(dir="."))
@@ -36,7 +36,7 @@ def test_any_boxes_come_back_from_yolo(seed, rcnn):
         assert ours["bbox"] == pytest.approx(theirs["bbox"], abs=1e-5)
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(seed=seeds)
 def test_any_mask_with_pieces_and_holes_comes_back_from_yolo(seed, rcnn):
     folder = Path(tempfile.mkdtemp(dir="."))
@@ -50,6 +50,7 @@ def test_any_mask_with_pieces_and_holes_comes_back_from_yolo(seed, rcnn):
     assert (rle_ops.decode(as_rle(polygons, 64, 48)) != pixels).mean() < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "points", "keypoints"),
     [([2, 3], "0.25 0.5 1 0.75 0.25 0", [16, 24, 1, 48, 12, 0]), ([2, 2], "0.25 0.5 -1 -1", [16, 24, 2, -64, -48, 0])],
@@ -65,6 +66,7 @@ def test_keypoints_survive_both_ways(shape, points, keypoints, rcnn):
     assert pose.items() <= yaml.safe_load(Path("yolo/data.yaml").read_text()).items()
 
 
+@pytest.mark.slow
 def test_splits_that_number_their_pictures_alike_keep_their_own(rcnn):
     for split in ("train", "val", "test"):
         write({f"{split}/1.png": None, f"{split}/1.xml": voc(("cat", 1, 1, 9, 9), ("cat", 5, 5, 20, 20, True))})

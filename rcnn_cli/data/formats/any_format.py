@@ -1,6 +1,7 @@
 """One split of a data set, in any format, as a COCO file's records and then as a `Dataset`."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from rcnn_cli.data.formats import labelme, voc
 from rcnn_cli.data.formats.coco import CocoCategory, dataset_of, read_coco_file
 from rcnn_cli.data.formats.per_image import Records, Sheet, records_of, report_malformed, shapes_of
 from rcnn_cli.data.formats.yolo import read_yolo
-from rcnn_cli.data.formats.yolo_description import Description, find_names, read_description
+from rcnn_cli.data.formats.yolo_description import Description, find_description, find_names, read_description
 from rcnn_cli.data.sources import file_tree as tree
 from rcnn_cli.data.sources.folder_layouts import Source
 from rcnn_cli.data.sources.label_folders import LabelFolder, label_folder, starts_as
@@ -95,6 +96,8 @@ def _described(
 
 def _undescribed(folder: LabelFolder, part: PartName, exif: Exif, source: str, findings: Findings) -> Records:
     """YOLO labels with at most a file of class names, as labelImg and Label Studio leave them."""
+    if lost := find_description(folder.root):
+        findings.add("warning", str(lost), "the images that it names are not here, so the folder is read as it lies.")
     labels = folder.labels[part]
     paired = _paired(folder, {}, source, findings)
     _report_orphans([label for label in labels if label not in paired], folder.root, source, findings)
@@ -128,6 +131,9 @@ def _named_classes(folder: LabelFolder, part: PartName, source: str, findings: F
     findings.group("warning", source, _names(unlabelled, folder.root), "image", "with no label file", fix)
     missing = [Sheet(line, []) for line in folder.unknown.get(part, ())]
     classes = sorted({str(shape.label) for shape in shapes_of(everything.values())})
+    folds = Counter(name.casefold() for name in classes)
+    alike, fix = [name for name in classes if folds[name.casefold()] > 1], "Each spelling is a class of its own."
+    findings.group("warning", root, alike, "class name", "that differ only in case", fix)
     return records_of([*sheets.values(), *missing], [CocoCategory(id, name) for id, name in enumerate(classes, 1)])
 
 

@@ -53,8 +53,8 @@ def read_yolo(
     findings.group("warning", source, unlabelled, "image", "with no label file", fix)
     first_uses = {int(shape.label) - 1: shape.id for shape in reversed(list(shapes_of(sheets)))}
     if not names:
-        findings.add("warning", source, "no data.yaml or classes.txt names its classes, so their numbers do.")
-        names = {number: str(number) for number in sorted(first_uses)}
+        findings.add("warning", source, "no `names` or classes.txt names its classes, so their numbers do.")
+        names = {number: str(number) for number in (range(description.nc) if description.nc else first_uses)}
     unlisted = [f"{number} in {place}" for number, place in sorted(first_uses.items()) if number not in names]
     fix = f"The names are for {min(names, default=0)} to {max(names, default=0)}. Add more, or correct the labels."
     findings.group("error", source, unlisted, "class number", "with no name", fix)
@@ -158,7 +158,7 @@ def _numbers(line: str) -> list[float]:
         values = list(map(float, line.split()))
     except ValueError:
         # Scripts and spreadsheets also write commas: between the numbers, or as the decimal point.
-        line = line.partition("#")[0].strip()
+        line = line.partition("#")[0].strip().rstrip(",;")
         fields = re.split(r",?\s+|\s*;\s*", line) if re.search(r"[\s;]", line) else line.split(",")
         try:
             values = [float(field.replace(",", ".")) for field in fields if field]

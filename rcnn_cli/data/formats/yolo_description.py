@@ -52,7 +52,7 @@ def read_description(path: Path) -> Description:
     text = read_text(path, MAX_YAML_BYTES)
     try:
         written = _darknet_keys(text) if path.suffix.lower() == ".data" else _yaml_keys(text)
-        keys = {key: value for key, value in written.items() if value not in _NOTHING}
+        keys = {key.lower(): value for key, value in written.items() if value not in _NOTHING}
         entries = {split: next(filter(None, map(keys.get, names)), None) for split, names in _SPLIT_KEYS.items()}
         keys["splits"] = {split: [some] if isinstance(some, str) else some for split, some in entries.items() if some}
         return msgspec.convert(keys, Description, strict=False)
@@ -73,7 +73,7 @@ def _yaml_keys(text: str) -> dict[str, Any]:
 
 def _darknet_keys(text: str) -> dict[str, Any]:
     lines = [line.partition("=") for line in text.splitlines()]
-    keys = {key.strip(): value.partition(" #")[0].strip().strip("\"'") for key, _, value in lines}
+    keys = {key.strip().lower(): value.partition(" #")[0].strip().strip("\"'") for key, _, value in lines}
     return keys | {"nc": keys.get("classes", "")}
 
 
@@ -111,5 +111,5 @@ def _has_keys(path: Path, *patterns: str) -> bool:
     """This looks at the text alone, so that a description with a mistake in it is found, and the mistake named."""
     with suppress(InputError):
         text = read_text(path, MAX_YAML_BYTES, errors="replace")
-        return all(re.search(rf"""(?m)(^|[{{,])[ \t]*["']?({keys})["']?[ \t]*[:=]""", text) for keys in patterns)
+        return all(re.search(rf"""(?i)(^|[\r\n{{,])[ \t]*["']?({keys})["']?[ \t]*[:=]""", text) for keys in patterns)
     return path.name in _USUAL_NAMES

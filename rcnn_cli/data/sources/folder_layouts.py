@@ -13,7 +13,7 @@ from rcnn_cli.data.file_names import SplitName, split_mentioned, split_named, wo
 from rcnn_cli.data.formats.yolo_description import find_description
 from rcnn_cli.data.sources.label_folders import label_folder, starts_as
 from rcnn_cli.data.sources.parts import PartName, parse_part, part_path
-from rcnn_cli.data.sources.yolo_layout import YoloLayout
+from rcnn_cli.data.sources.yolo_layout import LostPaths, YoloLayout
 from rcnn_cli.messages import InputError, first_few
 
 _LIKELY = {"annotations", "annotation", "instances", "labels", "coco", "result"}
@@ -85,7 +85,9 @@ def _by_role(folder: Path) -> dict[str | None, list[Path]]:
     splits = [each for each in subfolders(folder) if split_mentioned(each.name)]
     of_splits = [path for split in splits for path in islice(split.glob("*.json"), 50)]
     files = sorted(path for path in near + of_splits if not path.name.startswith(".") and path.is_file())
-    if not any(not starts_as("LabelMe", path) and _lists_images(path) for path in files) and (parts := _parts(folder)):
+    by_size = sorted(files, key=lambda path: path.stat().st_size)
+    is_coco = any(not starts_as("LabelMe", path) and _lists_images(path) for path in by_size)
+    if not is_coco and (parts := _parts(folder)):
         return parts
     likely = [
         path
@@ -110,8 +112,9 @@ def _parts(whole: Path) -> dict[str | None, list[Path]]:
         if description := find_description(whole) if whole.is_dir() else whole:
             return _part_paths(description, YoloLayout(description).places)
         found = label_folder(whole)
-    except InputError:  # a description that leads nowhere does not matter beside labels that need none
-        if not (whole.is_dir() and (found := label_folder(whole)) and found.format != "YOLO"):
+    except InputError as error:  # the folder itself may show all that a faulty description should have
+        found = label_folder(whole) if whole.is_dir() else None
+        if not found or (found.format == "YOLO" and not isinstance(error, LostPaths)):
             raise
     return _part_paths(whole, found.labels if found else ())
 

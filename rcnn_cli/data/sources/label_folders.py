@@ -15,7 +15,7 @@ from rcnn_cli.files.read import read_lines
 Format = Literal["Pascal VOC", "LabelMe", "YOLO"]
 _MARKS: dict[Format, tuple[str, re.Pattern[bytes]]] = {
     "Pascal VOC": (".xml", re.compile(rb"<annotation[\s>]")),
-    "LabelMe": (".json", re.compile(rb'"(shapes|imagePath|imageData)"\s*:')),
+    "LabelMe": (".json", re.compile(rb'(?s)\A(?!.*"images"\s*:\s*\[).*"(shapes|imagePath|imageData)"\s*:')),
     "YOLO": (".txt", re.compile(rb"(?m)^\W*\d[\d.]*([ \t,;]+-?[\d.]+(e[-+]?\d+)?){4}")),
 }
 _LABEL_FOLDERS = ("labels", "Annotations", "annotations")

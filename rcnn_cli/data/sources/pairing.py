@@ -63,7 +63,7 @@ def _nearness(root: str, of_label: str, of_picture: str) -> Closeness:
     ours, theirs = path_parts(of_label), path_parts(of_picture)
     splits = {tree.split_of_folder(root, folder) for folder in (of_label, of_picture)} - {None}
     leading = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs))))
-    if len(splits) > 1 or any(map(_DERIVED.fullmatch, theirs[leading:])):
+    if len(splits) > 1 or any(map(_DERIVED.fullmatch, theirs[leading : leading + 1])):
         return ()
     is_for_images = not set(tree.IMAGE_FOLDERS).isdisjoint(theirs[leading:])
     return ours == theirs, leading, len(set(ours[leading:]) & set(theirs[leading:])), is_for_images

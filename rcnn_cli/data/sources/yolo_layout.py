@@ -14,6 +14,10 @@ from rcnn_cli.files.read import read_lines, read_text
 from rcnn_cli.messages import InputError, first_few
 
 
+class LostPaths(InputError):
+    """A description names images that are not here."""
+
+
 class YoloLayout:
     """The splits of the description in `file`. Each is made of folders of images, and of files that list images."""
 
@@ -26,9 +30,7 @@ class YoloLayout:
             found = [place for place in places if place]
             lost = first_few([entry for entry, place in zip(entries, places) if not place])
             if lost and (found or split == "train"):
-                raise InputError(
-                    f"{file}: its `{split}` names {lost}, which is not here. Give the path from this file."
-                )
+                raise LostPaths(f"{file}: its `{split}` names {lost}, which is not here. Give the path from this file.")
             if lost:
                 self.remarks.append(f"its `{split}` names {lost}, which is not here, so there is no such split.")
             elif found == self.places.get("train"):
@@ -36,7 +38,7 @@ class YoloLayout:
             else:
                 self.places[split] = found
         if not self.places:
-            raise InputError(f"{file} names no images that are here. It needs `train`: a folder, or a list of images.")
+            raise LostPaths(f"{file} names no images that are here. It needs `train`: a folder, or a list of images.")
         self._add_unmentioned_test()
         if self.places == {"train": [file.parent / "images" / "all"]}:  # as `rcnn convert` writes data with no splits
             self.places, self.remarks = {"all": self.places["train"]}, []
@@ -139,4 +141,4 @@ def class_names(file: Path, description: Description) -> dict[int, str]:
     by_number = names if isinstance(names, dict) else dict(enumerate(names))
     if by_number and description.nc not in (None, len(by_number)):
         raise InputError(f"{file} says that it has {description.nc} classes, and names {len(by_number)}. Correct one.")
-    return by_number or {number: str(number) for number in range(description.nc or 0)}
+    return by_number

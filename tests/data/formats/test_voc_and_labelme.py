@@ -12,6 +12,7 @@ from PIL import Image
 from rcnn_cli.data.segmentation import as_rle, parse_mask
 from tests.labelled import boxes_by_image, labelme, read_split, shape, splits_of, voc, write
 from tests.scenes import BRIEF, names_of, save, scene
+from tests.support import slow_but
 
 CAT, CAT_BOX = ("cat", 11, 21, 30, 40), [10, 20, 20, 20]
 
@@ -27,6 +28,11 @@ def test_voc_counts_from_one_and_a_part_is_no_object():
     dataset, said = read_split()
     assert (boxes_by_image(dataset), dataset.classes, said) == ({"a.png": [CAT_BOX]}, ("cat",), "")
     assert dataset.images.sizes.tolist() == [[64, 48]]
+
+
+def test_classes_that_differ_only_in_case_are_pointed_out():
+    write({"a.png": None, "a.xml": voc(CAT, ("Cat", 1, 1, 9, 9), ("dog", 1, 1, 9, 9))})
+    assert "differ only in case (Cat, cat)" in read_split()[1]
 
 
 def test_image_sets_give_the_splits_and_all_of_them_the_classes():
@@ -69,7 +75,7 @@ def test_faulty_xml_is_refused(content, said):
     assert said in read_split()[1].partition("error")[2]
 
 
-@pytest.mark.parametrize("official", [[], ["--official"]])
+@pytest.mark.parametrize("official", slow_but([[]], [[], ["--official"]]))
 @pytest.mark.parametrize(
     ("extra", "expected"),
     [([], 1), ([[30, 0, 30, 40]], 1), ([[30, 0, 30, 40], [31, 0, 29, 40]], 1), ([[40, 10, 5, 5]], 0.5)],

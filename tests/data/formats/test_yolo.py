@@ -48,6 +48,7 @@ def test_boxes_and_polygons_become_pixels():
         LINE.encode("utf-16"),
         "0.0\t5e-1  .5 0.25 0.5 ",
         "0,0.5,0.5,0.25,0.5",
+        "0, 0.5, 0.5, 0.25, 0.5,",
         "0 0,5 0,5 0,25 0,5",
         "# checked\n0 0.5 0.5 0.25 0.5 0.93",
     ],
@@ -101,7 +102,14 @@ def test_class_names_stay_text_and_no_script_is_run():
 def test_a_faulty_description_is_refused(description, said):
     one_image(LINE, description)
     with pytest.raises(InputError, match=said):
-        read_split()
+        read_split("data/data.yaml")
+
+
+def test_a_description_whose_paths_lead_nowhere_still_names_the_classes():
+    one_image(LINE, "Train: /content/gone.txt\rnames: [cat, dog]")
+    dataset, said = read_split()
+    assert (dataset.classes, boxes_by_image(dataset)) == (("cat", "dog"), {"images/train/a.png": [LINE_BOX]})
+    assert "the folder is read as it lies" in said
 
 
 @pytest.mark.parametrize(
