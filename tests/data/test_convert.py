@@ -76,7 +76,7 @@ def test_splits_that_number_their_pictures_alike_keep_their_own(rcnn):
         assert (
             Path("out/images", coco["images"][0]["file_name"]).read_bytes() == Path(f"data/{split}/1.png").read_bytes()
         )
-        assert [(each["iscrowd"], each.get("difficult")) for each in coco["annotations"]] == [(0, None), (1, 1)]
+        assert [(each["iscrowd"], each.get("is_difficult")) for each in coco["annotations"]] == [(0, None), (1, 1)]
 
 
 def test_coco_keeps_its_other_fields_and_yolo_says_what_it_cannot_hold(rcnn):
@@ -102,3 +102,17 @@ def test_only_an_earlier_conversion_is_replaced(rcnn):
     Path("out/labels/all/b.txt").write_text(LINE)
     assert "labels/all/b.txt" in convert(rcnn, "second", "yolo", "out", status=2).err
     assert Path("out/labels/all/b.txt").read_text() == LINE
+
+
+def test_a_difficult_object_comes_back_from_coco_as_one(rcnn):
+    write({"a.png": None, "a.xml": voc(("cat", 1, 1, 20, 20), ("cat", 30, 20, 50, 40, True))})
+    convert(rcnn, "data", "coco", "coco")
+    objects = read_split("coco")[0].objects
+    assert (objects.is_difficult.tolist(), objects.is_crowd.tolist()) == ([False, True], [False, False])
+
+
+def test_an_unused_background_class_keeps_its_number(rcnn):
+    write({"images/a.png": None, "labels/a.txt": f"1{LINE[1:]}", "classes.txt": "background\ncat\n"})
+    convert(rcnn, "data", "yolo", "yolo")
+    assert yaml.safe_load(Path("yolo/data.yaml").read_text())["names"] == {0: "background", 1: "cat"}
+    assert Path("yolo/labels/all/a.txt").read_text() == f"1{LINE[1:]}"

@@ -90,7 +90,7 @@ def _sources(config: Config) -> Iterator[tuple[PartName, Source]]:
 
 def _read(split: PartName, source: Source, config: Config, findings: Findings) -> Part:
     records = read_records(source, config.EXIF, findings)
-    dataset = as_dataset(records, source, findings, with_masks=True)
+    dataset = as_dataset(records, source, findings, with_masks=True, all_classes=True)  # or YOLO's numbers would shift
     dataset = check_boxes(check_images(dataset, source, config, "TRAIN", findings), findings)
     is_coco = records.paths is None
     return Part(split, dataset, read_json(source.annotations, Record, "COCO") if is_coco else _plain(records.file))

@@ -30,7 +30,10 @@ def coco_files(parts: Sequence[Part], findings: Findings) -> Files:
             ]
             annotations += _annotations(part, listed, categories)
             images += listed
-            objects, fix = part.dataset.objects, "Written with `iscrowd`, which COCO's scores ignore, and `difficult`."
+            objects, fix = (
+                part.dataset.objects,
+                "Written with `iscrowd`, which COCO's scores ignore, and `is_difficult`.",
+            )
             findings.group("note", part.dataset.source, objects.ids[objects.is_difficult], "object", "difficult", fix)
         for annotation, id in zip(annotations, _kept_or_counted([each.get("id") for each in annotations])):
             annotation["id"] = id
@@ -58,7 +61,7 @@ def _annotations(part: Part, images: list[Record], categories: dict[str, Record]
         with suppress(*UNREADABLE):
             annotation["segmentation"] = parse_mask(objects.masks.row(row))
         if objects.is_difficult[row]:
-            annotation["difficult"] = 1
+            annotation["is_difficult"] = 1
         if points := part.keypoints(record):
             annotation.setdefault("num_keypoints", sum(visibility > 0 for visibility in points[2::3]))
         if isinstance(attributes := record.get("attributes"), dict) and annotation["bbox"] != record.get("bbox"):

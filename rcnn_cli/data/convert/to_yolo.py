@@ -56,8 +56,7 @@ def _label_texts(part: Part, classes: list[str], kpt_shape: tuple[int, int], fin
     dataset, records, frames = part.dataset.with_classes(classes), part.object_records(), part.frames()
     objects = dataset.objects
     sizes, inside = dataset.images.frames[objects.images], clipped(dataset)
-    was_difficult = np.array([record.get("difficult") == 1 for record in records], bool)
-    is_crowd, is_empty = objects.is_crowd & ~was_difficult, inside[:, 2:].min(1) <= 0
+    is_crowd, is_empty = objects.is_crowd, inside[:, 2:].min(1) <= 0
     kept = ~is_crowd & ~is_empty
     fractions = _centred(objects.boxes_xywh, sizes)
     is_clipped = ((fractions < 0) | (fractions > 1)).any(1)  # Ultralytics would drop the whole image
@@ -84,7 +83,7 @@ def _label_texts(part: Part, classes: list[str], kpt_shape: tuple[int, int], fin
         ("marked `iscrowd`", "Left out: YOLO has no crowds."): is_crowd,
         ("with no extent on the picture", "Left out."): is_empty & ~is_crowd,
         ("marked `difficult` or `ignore`", "Written as ordinary objects."): kept
-        & (objects.is_difficult | was_difficult | objects.is_ignored),
+        & (objects.is_difficult | objects.is_ignored),
         ("far across the border", "Clipped to the picture."): kept & is_clipped,
         ("with a mask", "A YOLO line holds keypoints or a mask, and the keypoints are written."): has_mask
         & ~as_polygon,

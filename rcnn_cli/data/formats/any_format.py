@@ -31,13 +31,11 @@ def read_annotations(
     source: Source, exif: Exif, findings: Findings, with_masks: bool = False, literal: bool = False
 ) -> Dataset:
     """Read `source`, with its boxes and images not yet checked. For `literal`, see `dataset_of`."""
-    return as_dataset(read_records(source, exif, findings), source, findings, with_masks, literal)
+    return as_dataset(read_records(source, exif, findings), source, findings, with_masks, literal=literal)
 
 
-def as_dataset(
-    records: Records, source: Source, findings: Findings, with_masks: bool, literal: bool = False
-) -> Dataset:
-    dataset = dataset_of(records.file, str(source.annotations), findings, with_masks, literal)
+def as_dataset(records: Records, source: Source, findings: Findings, with_masks: bool, **options: bool) -> Dataset:
+    dataset = dataset_of(records.file, str(source.annotations), findings, with_masks, **options)
     if records.paths is None:
         return dataset
     objects = replace(dataset.objects, is_difficult=np.isin(dataset.objects.places, records.difficult))

@@ -65,6 +65,7 @@ class CocoAnnotation(Struct, gc=False, omit_defaults=True):
     area: Number = None
     iscrowd: Number | bool = None
     ignore: Number | bool = None
+    is_difficult: Any = None  # `rcnn convert` writes it, with an `iscrowd` for other tools' scorers
     segmentation: Raw = ABSENT
     attributes: Raw = ABSENT
     keypoints: Raw = ABSENT
@@ -124,15 +125,17 @@ def read_coco_file(path: Path) -> CocoFile:
     return read_json(path, CocoFile, kind)
 
 
-def dataset_of(file: CocoFile, source: str, findings: Findings, with_masks: bool, literal: bool = False) -> Dataset:
+def dataset_of(
+    file: CocoFile, source: str, findings: Findings, with_masks: bool, literal: bool = False, all_classes: bool = False
+) -> Dataset:
     """Convert a file's records, which every format is first read into, and add their problems to `findings`.
 
     `literal` skips the repairs for particular tools (see coco_repairs.py) and keeps background categories. That is how
-    older runs, which stored no split, read their data.
+    older runs, which stored no split, read their data. `all_classes` only keeps those categories.
     """
     annotations = file.annotations or []
     places = _image_places(file.images, source, findings)
-    listed = (file.categories or []) if literal else _without_background(file, source, findings)
+    listed = (file.categories or []) if literal or all_classes else _without_background(file, source, findings)
     classes, categories = _classes(listed, annotations, source, findings)
     label_of_class = {name: label for label, name in enumerate(classes, 1)}
     labels = {key(id): label_of_class[name] for id, name in categories}
@@ -242,6 +245,8 @@ def _objects(
 ) -> Objects:
     boxes = boxes_of([annotation.bbox for annotation in annotations])
     areas = _numbers([annotation.area for annotation in annotations])
+    is_crowd = _numbers([annotation.iscrowd for annotation in annotations]) > 0
+    is_difficult = is_crowd & np.array([annotation.is_difficult == 1 for annotation in annotations], bool)
     masks = [annotation.segmentation for annotation in annotations] if with_masks else []
     return Objects(
         ids=np.array([f"no. {n}" if each.id is None else str(each.id) for n, each in enumerate(annotations, 1)], TEXT),
@@ -249,10 +254,10 @@ def _objects(
         labels=look_up([annotation.category_id for annotation in annotations], labels),
         boxes_xywh=boxes,
         areas=areas,
-        is_crowd=_numbers([annotation.iscrowd for annotation in annotations]) > 0,
+        is_crowd=is_crowd & ~is_difficult,
         is_ignored=_numbers([annotation.ignore for annotation in annotations]) > 0,
         masks=Ragged.of(np.frombuffer(b"".join(masks), np.uint8), [len(mask) for mask in masks] or [0] * len(boxes)),
-        is_difficult=np.zeros(len(boxes), bool),
+        is_difficult=is_difficult,
         places=np.arange(len(boxes), dtype=np.int32),
     )
 
