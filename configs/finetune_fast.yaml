@@ -3,7 +3,7 @@ _BASE_: finetune_small.yaml
 FIT_LIMITS: true
 FIT:
   OBJECT_SIDE: 26
-  SCALES: [256, 512]
+  SCALES: [352, 512]
   CROP: 384
 MODEL:
   CONV_BODY: FPN.add_fpn_ResNet18_conv5_body

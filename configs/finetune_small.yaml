@@ -5,7 +5,7 @@ NUM_GPUS: 1
 FIT_LIMITS: true  # said again, so that crowded data may raise the limits below too
 FIT:
   OBJECT_SIDE: 32
-  SCALES: [320, 640]
+  SCALES: [480, 640]
   CROP: 416
   ANCHORS: true
 MODEL:
