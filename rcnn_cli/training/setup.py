@@ -156,7 +156,8 @@ def _require_learnable_body(model: Detector) -> None:
         return
     if body_of(config).timm_name:
         raise InputError(
-            f"TRAIN.WEIGHTS is empty. Give TRAIN.WEIGHTS hf://{config.MODEL.CONV_BODY}, or the path of that file."
+            f"TRAIN.WEIGHTS is empty. Give TRAIN.WEIGHTS hf://{config.MODEL.CONV_BODY}, or the path of that file. "
+            "Only a ResNet can learn from nothing: see --cfg finetune_resnet."
         )
     functions = (config.RESNETS.STEM_FUNC, config.RESNETS.TRANS_FUNC, config.RESNETS.SHORTCUT_FUNC)
     if not all("_gn_" in name for name in functions):

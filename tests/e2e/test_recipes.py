@@ -60,7 +60,9 @@ def test_a_file_that_lacks_layers_of_timms_network_is_refused(lacking):
         starting_weights(request.build({"TRAIN.WEIGHTS": "other.safetensors"}))
 
 
-@pytest.mark.parametrize(("cfg", "body"), [("finetune", "test_vit"), ("finetune_small", "test_convnext")])
+@pytest.mark.parametrize(
+    ("cfg", "body"), [("finetune", "test_vit"), pytest.param("finetune_small", "test_convnext", marks=pytest.mark.slow)]
+)
 def test_a_recipe_trains_the_body_that_is_named_and_says_what_it_chose(cfg, body, hub, rcnn, shapes):
     small = {"MODEL.CONV_BODY": f"timm/{body}", "FIT.SCALES": (64, 96), "NUM_GPUS": 1, "MODEL.MASK_ON": True}
     ran = rcnn("train", "--cfg", cfg, "--data", shapes, "-o", "run", *words(SHORT | NARROW | small))

@@ -277,7 +277,8 @@ def test_unnamed_classes_are_the_datas_in_order_and_known_ones_go_by_name(rcnn, 
 
 
 def test_frozen_norms_with_no_weights_are_refused_with_the_fix(rcnn, shapes):
-    assert "basic_gn_stem" in rcnn("train", "--data", shapes, "TRAIN.WEIGHTS", "", status=2).err
+    arguments = ["train", "--data", shapes, "TRAIN.WEIGHTS", ""]
+    assert "basic_gn_stem" in rcnn(*arguments, "--cfg", "finetune_resnet", status=2).err
     assert not Path("runs").exists()
 
 
