@@ -23,10 +23,18 @@ def run_on(machine, scratch, *arguments):
     return ran.stdout
 
 
-@pytest.mark.parametrize("name", stand_in.MACHINES)
-def test_every_command_runs_on(name, tmp_path):
+# These two choose the same kernels as another machine, so their quick cases leave out most kinds of model.
+ALIKE = ("no_triton", "two_cards")
+CASES = [
+    *((name, "not each_kind or resnet or convnext" if name in ALIKE else "") for name in stand_in.MACHINES),
+    *(pytest.param(name, "each_kind", marks=pytest.mark.slow) for name in ALIKE),
+]
+
+
+@pytest.mark.parametrize(("name", "chosen"), CASES)
+def test_every_command_runs_on(name, chosen, tmp_path):
     files = ["tests/e2e/test_cuda_commands.py", *(["tests/runtime/test_cuda_graphs.py"] if name == "8gb" else [])]
-    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}"]
+    options = ["-q", "-k", chosen, "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}"]
     run_on(stand_in.MACHINES[name], tmp_path, "-m", "pytest", *options, *files)
 
 
