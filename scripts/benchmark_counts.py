@@ -117,7 +117,7 @@ def count_training(data, weights, scratch):
         replays.append(stand_in.counts()["replays"] > before)
         return later
 
-    sys.argv[1:] = ["train", "--data", data, "-o", f"{scratch}/run", "SOLVER.MAX_ITER=900", f"TRAIN.WEIGHTS={weights}"]
+    sys.argv[1:] = ["train", "--data", data, "-o", f"{scratch}/run", "SOLVER.MAX_ITER=60", f"TRAIN.WEIGHTS={weights}"]
     with mock.patch.object(Step, "__call__", counted_call), contextlib.redirect_stdout(io.StringIO()):
         try:
             rcnn()
