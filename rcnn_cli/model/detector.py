@@ -25,11 +25,16 @@ class ParameterGroup(NamedTuple):
     weight_decay: float
 
 
+def deciding_groups(groups: list[ParameterGroup]) -> dict[nn.Parameter, int]:
+    """For each parameter, the index of the group that it follows: the last that has it."""
+    return {parameter: index for index, group in enumerate(groups) for parameter in group.parameters}
+
+
 def _slowed_by_depth(
     groups: list[ParameterGroup], blocks: list[list[nn.Parameter]], decay: float
 ) -> list[ParameterGroup]:
     """Layer-wise decay of the rate (Clark et al. 2020): what the early `blocks` know suits any data."""
-    group_of = {parameter: index for index, group in enumerate(groups) for parameter in group.parameters}
+    group_of = deciding_groups(groups)
     return groups + [
         ParameterGroup(members, group.lr_factor * decay**above, group.weight_decay)
         for above, block in enumerate(reversed(blocks))

@@ -27,10 +27,12 @@ def brought_by(weights: Weights, request: Request) -> Settings:
     In that case only the layer widths are inherited, since no other widths would fit the tensors. A body of timm's
     is no such choice: it always goes with its weights.
     """
+    if weights.origin == "timm":  # these name their body themselves
+        return {}
     is_chosen = _chooses_network(request)
     keeps_body = is_chosen and not body_of(request.build()).timm_name
     if not weights.is_detector:
-        return {} if keeps_body or weights.origin == "timm" else body_settings(weights.tensors)
+        return {} if keeps_body else body_settings(weights.tensors)
     own = build(*weights.config)
     settings = {name: value for name, value in _architecture(own).items() if not name.startswith(_lacking(own))}
     if is_chosen:

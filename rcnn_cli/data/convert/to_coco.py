@@ -60,8 +60,6 @@ def _annotations(part: Part, images: list[Record], categories: dict[str, Record]
         }
         with suppress(*UNREADABLE):
             annotation["segmentation"] = parse_mask(objects.masks.row(row))
-        if objects.is_difficult[row]:
-            annotation["is_difficult"] = 1
         if points := part.keypoints(record):
             annotation.setdefault("num_keypoints", sum(visibility > 0 for visibility in points[2::3]))
         if isinstance(attributes := record.get("attributes"), dict) and annotation["bbox"] != record.get("bbox"):

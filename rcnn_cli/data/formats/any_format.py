@@ -38,8 +38,7 @@ def as_dataset(records: Records, source: Source, findings: Findings, with_masks:
     dataset = dataset_of(records.file, str(source.annotations), findings, with_masks, **options)
     if records.paths is None:
         return dataset
-    objects = replace(dataset.objects, is_difficult=np.isin(dataset.objects.places, records.difficult))
-    return replace(dataset, images=replace(dataset.images, paths=np.array(records.paths, bytes)), objects=objects)
+    return replace(dataset, images=replace(dataset.images, paths=np.array(records.paths, bytes)))
 
 
 def read_records(source: Source, exif: Exif, findings: Findings) -> Records:

@@ -65,7 +65,7 @@ class CocoAnnotation(Struct, gc=False, omit_defaults=True):
     area: Number = None
     iscrowd: Number | bool = None
     ignore: Number | bool = None
-    is_difficult: Any = None  # `rcnn convert` writes it, with an `iscrowd` for other tools' scorers
+    is_difficult: Any = None  # VOC's `difficult`. It comes with an `iscrowd`, for other tools' scorers
     segmentation: Raw = ABSENT
     attributes: Raw = ABSENT
     keypoints: Raw = ABSENT

@@ -40,7 +40,6 @@ class Records(NamedTuple):
 
     file: CocoFile
     paths: list[bytes] | None = None  # of each image; None where they have to be looked for
-    difficult: Sequence[int] = ()  # places in the annotations
 
 
 def records_of(sheets: Sequence[Sheet], categories: list[CocoCategory]) -> Records:
@@ -55,14 +54,15 @@ def records_of(sheets: Sequence[Sheet], categories: list[CocoCategory]) -> Recor
             ids[shape.label] if isinstance(shape.label, str) else shape.label,
             shape.box,
             shape.area,
+            iscrowd=shape.is_difficult or None,
+            is_difficult=1 if shape.is_difficult else None,
             segmentation=_raw(shape.mask),
             keypoints=_raw(shape.keypoints),
         )
         for id, sheet in enumerate(sheets, 1)
         for shape in sheet.shapes
     ]
-    difficult = [place for place, shape in enumerate(shapes_of(sheets)) if shape.is_difficult]
-    return Records(CocoFile(images, annotations, categories), [os.fsencode(sheet.path) for sheet in sheets], difficult)
+    return Records(CocoFile(images, annotations, categories), [os.fsencode(sheet.path) for sheet in sheets])
 
 
 def shapes_of(sheets: Iterable[Sheet]) -> Iterable[Shape]:

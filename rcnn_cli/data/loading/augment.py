@@ -12,7 +12,7 @@ from PIL import Image, ImageEnhance
 from rcnn_cli.config.fields import MOST_PIXELS
 from rcnn_cli.config.schema import AugmentConfig, Config
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.loading.examples import Example, Load, SampleSpec
+from rcnn_cli.data.loading.examples import ROW_FIELDS, Example, Load, SampleSpec
 from rcnn_cli.data.loading.transforms import Transform, window_size
 
 _LEAST_VISIBLE = 0.25  # a cut object with less of its box left is no longer one
@@ -141,10 +141,6 @@ def _joined(pieces: list[_Piece], cells: list[Array], config: Config) -> Example
     for piece, cell in zip(pieces, cells):
         whole.paste(piece.image, cell[:2].tolist())
     examples = [piece.example for piece in pieces]
-    rows = {
-        name: np.concatenate([getattr(each, name) for each in examples])
-        for name in Example._fields
-        if name.startswith(("gt_", "proposals"))
-    }
+    rows = {name: np.concatenate([getattr(each, name) for each in examples]) for name in ROW_FIELDS}
     extras = {name: np.concatenate([each.extras[name] for each in examples]) for name in examples[0].extras}
     return Example(np.array(whole), True, Transform(size, size, np.ones(2)), extras=extras, **rows)  # type: ignore[arg-type]

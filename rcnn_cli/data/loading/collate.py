@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.loading.examples import Example
+from rcnn_cli.data.loading.examples import ROW_FIELDS, Example
 from rcnn_cli.data.loading.transforms import Transform
 from rcnn_cli.messages import RunError
 
@@ -34,11 +34,7 @@ def collate(examples: Sequence[Example], canvas: tuple[int, int]) -> HostBatch:
         "seeds": np.array([example.seed for example in examples], np.int64),
         "has_proposal": _real_rows([example.proposals for example in examples]),
         "gt_valid": _real_rows([example.gt_boxes for example in examples]),
-        **{
-            name: _padded([getattr(example, name) for example in examples])
-            for name in Example._fields
-            if name.startswith(("gt_", "proposals"))
-        },
+        **{name: _padded([getattr(example, name) for example in examples]) for name in ROW_FIELDS},
         "extras": {name: _padded([example.extras[name] for example in examples]) for name in examples[0].extras},
     }
     images = [torch.from_numpy(example.pixels) for example in examples]

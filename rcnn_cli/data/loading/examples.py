@@ -47,6 +47,7 @@ class Example(NamedTuple):
     extras: dict[str, Array] = {}  # noqa: RUF012  further targets, with a row for each object
 
 
+ROW_FIELDS = [name for name in Example._fields if name.startswith(("gt_", "proposals"))]  # a row for each box
 Load = Callable[[Dataset, SampleSpec, Config], Example]
 
 
