@@ -13,7 +13,7 @@ lengths that goes with them is (width, height). Padding travels with a boolean `
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rcnn_cli.api import Run, evaluate, load, train
+from rcnn_cli.api import Run, compare, evaluate, load, train
 from rcnn_cli.messages import InputError, RunError
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ __all__ = [
     "RpnOnly",
     "Run",
     "RunError",
+    "compare",
     "evaluate",
     "load",
     "train",

@@ -1,4 +1,4 @@
-"""`train`, `evaluate` and `load`. Python users call these, and so do the commands.
+"""`train`, `evaluate`, `compare` and `load`. Python users call these, and so do the commands.
 
 Each argument is the command line's option of that name. What they import takes seconds, so they import it when called.
 """
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rcnn_cli.config.merge import Request
     from rcnn_cli.data.loading.own_augment import Augment
     from rcnn_cli.inference.predictor import Predictor
+    from rcnn_cli.metrics.summary import Scores
     from rcnn_cli.model.detector import Detector
     from rcnn_cli.runtime.device import Hardware
 
@@ -51,6 +52,7 @@ class Evaluation(dict[str, Any]):
     """The dictionary that `rcnn eval --json` prints. Its `folder` holds the report."""
 
     folder: Path
+    _scores: "Scores"
 
 
 class UnmetExpectations(RunError):
@@ -162,25 +164,57 @@ def evaluate(
     )
     unmet = list[str]()
     if detections:
-        from rcnn_cli.evaluation.score_file import score_file
-        from rcnn_cli.report.html import METRICS, REPORT
+        from rcnn_cli.evaluation.score_file import WRITTEN_FOR_A_FILE, score_file
 
-        with log_shown(), results_folder(_path(output), config.OUTPUT_DIR, "eval", [METRICS, REPORT]) as folder:
-            figures = score_file(expand_home(os.fspath(detections)), request, options, folder)
+        with log_shown(), results_folder(_path(output), config.OUTPUT_DIR, "eval", WRITTEN_FOR_A_FILE) as folder:
+            scores = score_file(expand_home(os.fspath(detections)), request, options, folder)
     else:
         from rcnn_cli.evaluation.score_model import WRITTEN, score_model
         from rcnn_cli.model.own_parts import own_parts
 
         with _long_call(), results_folder(_path(output), config.OUTPUT_DIR, "eval", WRITTEN) as folder:
             parts, hardware = own_parts(backbone, detector, config.RNG_SEED), _hardware(device, precision, plain)
-            figures, unmet = score_model(source, request, options, hardware, folder, parts)
-    evaluation = Evaluation(figures)
-    evaluation.folder = folder
+            scores, unmet = score_model(source, request, options, hardware, folder, parts)
+    evaluation = Evaluation(scores.figures)
+    evaluation.folder, evaluation._scores = folder, scores
     if unmet:
         error = UnmetExpectations("\n".join(unmet))
         error.evaluation = evaluation
         raise error
     return evaluation
+
+
+def compare(
+    a: Place,
+    b: Place,
+    data: Places = None,
+    split: Literal["train", "val", "test"] = "val",
+    *,
+    output: Place | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Score two models, or COCO results files, on the same data, and say whether they differ by more than chance.
+
+    `options` are those of `evaluate`, and apply to both.
+    """
+    from rcnn_cli.data.splits.of_run import run_of
+    from rcnn_cli.evaluation.comparison import WRITTEN, write_comparison
+
+    sources = {"a": os.fspath(a), "b": os.fspath(b)}
+    files = {side for side, source in sources.items() if source.lower().endswith(".json")}
+    run = next((source for side, source in sources.items() if side not in files and run_of(source)), None)
+    output_dir = request_of(options.get("cfg"), options.get("overrides")).build().OUTPUT_DIR
+    with results_folder(_path(output), output_dir, "compare", WRITTEN) as folder:
+        # A results file is scored on the data and the split of the run that it is compared with.
+        first, second = (
+            evaluate(run, data, split, detections=source, output=folder / side, **options)
+            if side in files
+            else evaluate(source, data, split, output=folder / side, **options)
+            for side, source in sources.items()
+        )
+        comparison = Evaluation(write_comparison(folder, first._scores, second._scores))
+    comparison.folder = folder
+    return comparison
 
 
 def load(

@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -92,6 +92,23 @@ def first_line(error: BaseException) -> str:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{100 * share:.1f}"
+
+
+def signed(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:+z.1f}"
+
+
+def span(interval: Mapping[str, Any] | None, with_signs: bool = False) -> str:
+    """An interval's `low` and `high` as percentages."""
+    shown = signed if with_signs else percent
+    return f"{shown(interval['low'])} to {shown(interval['high'])}" if interval and interval["low"] is not None else "-"
+
+
+def costs(lost: Mapping[str, Any]) -> str:
+    """A sentence on the AP50 that each kind of mistake costs, the largest first. Empty if none costs anything."""
+    ranked = sorted(((each["AP50"], kind) for kind, each in lost.items() if each["AP50"] >= 0.0005), reverse=True)
+    listed = ", ".join(f"{kind.replace('_', ' ')} {percent(cost)}" for cost, kind in ranked)
+    return f"AP50 lost to each kind of mistake: {listed}." if ranked else ""
 
 
 def duration(seconds: float) -> str:

@@ -1,6 +1,5 @@
 """`rcnn convert`."""
 
-from enum import StrEnum
 from typing import Annotated
 
 from typer import Option
@@ -10,13 +9,8 @@ from rcnn_cli.commands.output import print_json, print_table, say
 from rcnn_cli.files.outputs import results_folder
 
 
-class Formats(StrEnum):
-    COCO = "coco"
-    YOLO = "yolo"
-
-
 def convert(
-    format: Annotated[Formats, Option("--format", metavar="|".join(Formats), help="The format to write.")],
+    format: Annotated[o.Formats, Option("--format", metavar="|".join(o.Formats), help="The format to write.")],
     overrides: o.Overrides = None,
     data: o.Data = None,
     val: o.Val = None,

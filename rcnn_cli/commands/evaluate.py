@@ -1,6 +1,5 @@
 """`rcnn eval`."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,12 +9,6 @@ from rcnn_cli import api
 from rcnn_cli.commands import options as o
 from rcnn_cli.commands.output import print_json, print_scores, say
 from rcnn_cli.messages import InputError
-
-
-class Splits(StrEnum):
-    TRAIN = "train"
-    VAL = "val"
-    TEST = "test"
 
 
 def evaluate(
@@ -31,7 +24,7 @@ def evaluate(
     ] = None,
     cfg: o.ModelCfg = None,
     data: o.Data = None,
-    split: Annotated[Splits, Option(metavar="|".join(Splits), help="Which part of the data to score.")] = Splits.VAL,
+    split: o.Split = o.Splits.VAL,
     val: o.Val = None,
     images: o.Images = None,
     exif: o.Exif = None,
@@ -84,4 +77,4 @@ def _print(evaluation: api.Evaluation) -> None:
     for each in [*evaluation.get("datasets", {}).values(), evaluation]:
         say("\n{model} on {data} ({split}):\n".format_map(each["scored"]))
         print_scores(each)
-    say(f"Results and report.html: {evaluation.folder}")
+    say(f"Results, suspects.csv and report.html: {evaluation.folder}")

@@ -10,7 +10,18 @@ from typing import Annotated
 import typer
 
 from rcnn_cli.api import COMMAND
-from rcnn_cli.commands import check, config, convert, dump_blobs, evaluate, export, inspect_anchors, predict, train
+from rcnn_cli.commands import (
+    check,
+    compare,
+    config,
+    convert,
+    dump_blobs,
+    evaluate,
+    export,
+    inspect_anchors,
+    predict,
+    train,
+)
 from rcnn_cli.commands.usage import Command, Program
 from rcnn_cli.messages import InputError, RunError, log, log_to_terminal
 from rcnn_cli.training.signals import interrupt_on_signals
@@ -31,6 +42,7 @@ app = typer.Typer(
 COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "train": (train.train, "Train a detector, or resume a run."),
     "eval": (evaluate.evaluate, "Score a model, or a file of detections."),
+    "compare": (compare.compare, "Say whether one model is better than another."),
     "predict": (predict.predict, "Detect objects in images."),
     "check": (check.check, "Find the mistakes in a data set."),
     "convert": (convert.convert, "Write a data set as COCO or YOLO."),

@@ -23,6 +23,17 @@ class ExifReading(StrEnum):
     STRETCHED = "stretched"
 
 
+class Splits(StrEnum):
+    TRAIN = "train"
+    VAL = "val"
+    TEST = "test"
+
+
+class Formats(StrEnum):
+    COCO = "coco"
+    YOLO = "yolo"
+
+
 class Precisions(StrEnum):
     AUTO = "auto"
     FP32 = "fp32"
@@ -47,6 +58,7 @@ Val = Annotated[
     list[Path] | None,
     Option("--val", metavar="PATH", help="The validation data, if --data does not show it. May be repeated."),
 ]
+Split = Annotated[Splits, Option("--split", metavar="|".join(Splits), help="Which part of the data to score.")]
 Images = Annotated[
     Path | None, Option("--images", metavar="DIR", help="The image folder, if it is not beside the labels.")
 ]

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rcnn_cli.messages import percent, printable
+from rcnn_cli.messages import costs, percent, printable, span
 
-_MOST_CLASSES = 20  # in a table of scores
+MOST_CLASSES = 20  # in a table of scores
 
 
 def print_json(content: object) -> None:
@@ -43,17 +43,14 @@ def print_scores(figures: dict[str, Any]) -> None:
             [name, row["objects"], *(percent(row[column]) for column in columns)]
             for name, row in these["per_class"].items()
         ]
-        commonest = sorted(rows, key=lambda row: -row[1])[:_MOST_CLASSES]
-        print_table(["class", "objects", *columns], rows if len(rows) <= _MOST_CLASSES else commonest)
-        if len(rows) > _MOST_CLASSES:
+        commonest = sorted(rows, key=lambda row: -row[1])[:MOST_CLASSES]
+        print_table(["class", "objects", *columns], rows if len(rows) <= MOST_CLASSES else commonest)
+        if len(rows) > MOST_CLASSES:
             say(f"Those are the commonest of {len(rows):,} classes. The report has them all.")
         if these["threshold"] is not None:
             which = "the suggested" if these["threshold"] == these.get("best_threshold", these["threshold"]) else "a"
             say(f"Precision and recall are at {which} score threshold of {these['threshold']:.2f}.")
-            say(_costliest_mistakes(these["lost"]))
-
-
-def _costliest_mistakes(lost: dict[str, Any]) -> str:
-    costs = sorted(((each["AP50"], kind) for kind, each in lost.items() if each["AP50"] >= 0.0005), reverse=True)
-    listed = ", ".join(f"{kind.replace('_', ' ')} {percent(cost)}" for cost, kind in costs)
-    return f"AP50 lost to each kind of mistake: {listed}.\n" if costs else ""
+            say(costs(these["lost"]))
+        if interval := these.get("interval"):  # a finished run of an earlier version has none
+            say(f"With other images of this kind, AP would likely be from {span(interval)} (95% interval).")
+        say()

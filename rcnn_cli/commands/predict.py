@@ -8,7 +8,7 @@ from rcnn_cli import api
 from rcnn_cli.commands import options as o
 from rcnn_cli.commands.output import print_json, print_table, say
 from rcnn_cli.files.outputs import guard_outputs, results_folder
-from rcnn_cli.messages import InputError, counted
+from rcnn_cli.messages import InputError, counted, first_few
 
 
 def predict(
@@ -23,6 +23,10 @@ def predict(
         ),
     ] = None,
     pictures: Annotated[bool, Option(help="Draw the detections on a copy of each image.")] = True,
+    format: Annotated[
+        o.Formats | None,
+        Option(metavar="|".join(o.Formats), help="Also write the detections as a data set, to be corrected by hand."),
+    ] = None,
     cfg: o.ModelCfg = None,
     output: o.Output = None,
     device: o.Device = "auto",
@@ -36,12 +40,14 @@ def predict(
     Every page of a TIFF or GIF is an image. A damaged image is named, and the rest go on.
 
     \b
-    Example:
+    Examples:
       rcnn predict runs/mine photos/ one_more.jpg --threshold 0.3 -o found
+      rcnn predict runs/mine unlabelled/ --format yolo -o prelabels
     """
     from rcnn_cli.data.formats.coco_results import DETECTIONS
     from rcnn_cli.inference.inputs import find_pages
     from rcnn_cli.inference.outputs import picture_names, predict_files
+    from rcnn_cli.inference.prelabels import PRELABELS, REVIEW, require_apart
 
     sources, overrides = o.split_overrides(words)
     if len(sources) < 2:
@@ -50,12 +56,14 @@ def predict(
     with results_folder(output, request.build().OUTPUT_DIR, "predict", [DETECTIONS]) as folder:
         pages = find_pages(sources[1:])
         names = picture_names(pages, folder) if pictures else []
-        with guard_outputs(folder, names):
+        if format:
+            require_apart(pages, folder)
+        with guard_outputs(folder, [*names, *(PRELABELS if format else ())]):
             predictor = api.load(
                 sources[0], device, precision=precision.value, plain=plain, cfg=cfg, overrides=request.cli_overrides
             )
             threshold = predictor.threshold if threshold is None else threshold
-            summary = predict_files(predictor, pages, threshold, folder, names)
+            summary = predict_files(predictor, pages, threshold, folder, names, format.value if format else None)
     if as_json:
         print_json(summary)
         return
@@ -65,5 +73,8 @@ def predict(
         f"{counted(summary['detections'], 'detection')} scoring {threshold:.3g} or more in "
         f"{counted(summary['images'], 'image')}: {folder}"
     )
+    if format:
+        say(f"As a {format.name} data set: {summary['dataset']}")
+        say(f"Label these first, as {REVIEW} ranks them: {first_few(summary['least_sure'])}.")
     if not summary["detections"]:
         say(f"The highest score was {summary['highest_score']:.2g}. --threshold sets the lowest to keep.")

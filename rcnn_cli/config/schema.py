@@ -144,6 +144,7 @@ class TestConfig(Section, frozen=True):
     BBOX_REG: Annotated[bool, about("Move each proposal by the box head's deltas.")] = True
     SCORE_THRESH: Annotated[Fraction, about("Keep detections that score above this.")] = 0.05
     NMS: Annotated[Overlap, about("IoU at which a detection suppresses another of its class.")] = 0.3
+    CLASS_AGNOSTIC_NMS: Annotated[bool, about("It suppresses those of any class, so an object gets one name.")] = False
     DETECTIONS_PER_IM: Annotated[Count, about("Detections kept, and scored, an image.")] = 100
 
     SOFT_NMS: SoftNmsConfig = SoftNmsConfig()

@@ -12,7 +12,7 @@ from rcnn_cli.data.images.decode import ImageError, read_image
 from rcnn_cli.data.segmentation import parse_mask, small_mask
 from rcnn_cli.debug.anchor_coverage import resized_boxes
 from rcnn_cli.debug.anchor_summary import SIZES, size_classes
-from rcnn_cli.report.drawing import WHITE, Drawing, class_colour, legible, sheet
+from rcnn_cli.report.drawing import WHITE, Drawing, Labelled, class_colour, sheet
 
 _ON_SHEET, _SIDE = 16, 400
 _MOST_DRAWN = 300  # of one image's objects
@@ -61,9 +61,13 @@ def _annotated(dataset: Dataset, image: int) -> Image.Image:
         extent = extent * np.tile(images.box_scales[image], 2)
         drawing.mask(mask > 127, class_colour(objects.labels[row]), extent.tolist())
     boxes = images.corners(objects.boxes_xywh, image)
-    for box, label, is_crowd in zip(boxes[:_MOST_DRAWN].tolist(), objects.labels.tolist(), objects.is_crowd):
-        drawing.labelled_box(
-            box, label, "crowd" if is_crowd else dataset.classes[label - 1], colour=WHITE if is_crowd else None
-        )
-    drawing.text(0, drawing.image.height - 17, legible(images.names[image][-40:], f"image {image + 1}"))
+    rows = zip(boxes[:_MOST_DRAWN].tolist(), objects.labels.tolist(), objects.is_crowd)
+    drawing.labelled_boxes(
+        [
+            Labelled(box, label, "crowd", colour=WHITE)
+            if is_crowd
+            else Labelled(box, label, dataset.classes[label - 1])
+            for box, label, is_crowd in rows
+        ]
+    )
     return drawing.image

@@ -23,7 +23,7 @@ from rcnn_cli.model.roi_heads.mask_head import MaskTargets, mask_targets
 from rcnn_cli.model.roi_heads.targets import RoiTargets, roi_targets
 from rcnn_cli.model.rpn.proposals import stored_proposals
 from rcnn_cli.model.rpn.targets import resized_gt_boxes, rpn_targets
-from rcnn_cli.report.drawing import BLUE, GREEN, RED, WHITE, Drawing, class_colour, sheet
+from rcnn_cli.report.drawing import BLUE, GREEN, RED, WHITE, Drawing, Labelled, class_colour, sheet
 from rcnn_cli.structures import Proposals
 
 _MOST_DRAWN = 256  # of one kind of box, in one image
@@ -111,8 +111,8 @@ class Minibatch:
     def _with_named_truth(self, drawing: Drawing, image: int) -> Image.Image:
         boxes = self._gt_boxes(image)
         drawing.boxes(boxes, WHITE, width=2)
-        for box, label in zip(boxes[:_MOST_DRAWN], self.batch.gt_labels[image].tolist()):
-            drawing.labelled_box(box, label, self.dataset.classes[label - 1], colour=WHITE)
+        rows, names = zip(boxes[:_MOST_DRAWN], self.batch.gt_labels[image].tolist()), self.dataset.classes
+        drawing.labelled_boxes([Labelled(box, label, names[label - 1], colour=WHITE) for box, label in rows])
         return drawing.image
 
     def _levels(self, backdrop: Image.Image, image: int, states: Tensor) -> Image.Image:

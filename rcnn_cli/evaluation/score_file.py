@@ -20,13 +20,15 @@ from rcnn_cli.data.splits.of_run import split_of_run
 from rcnn_cli.data.splits.split_file import read_split
 from rcnn_cli.evaluation.options import ScoringOptions
 from rcnn_cli.messages import InputError, counted, log
-from rcnn_cli.metrics.coco import Figures
 from rcnn_cli.metrics.lvis import detection_limit
-from rcnn_cli.metrics.summary import score_detections
-from rcnn_cli.report.html import write_report
+from rcnn_cli.metrics.summary import Scores, score_detections
+from rcnn_cli.report.html import METRICS, REPORT, write_report
+from rcnn_cli.report.suspects_csv import SUSPECTS, write_suspects
+
+WRITTEN_FOR_A_FILE = (METRICS, REPORT, SUSPECTS)
 
 
-def score_file(path: Path, request: Request, options: ScoringOptions, folder: Path) -> Figures:
+def score_file(path: Path, request: Request, options: ScoringOptions, folder: Path) -> Scores:
     config, findings = request.build(), Findings()
     if not (options.data or config.TEST.DATASETS or config.TRAIN.DATASETS):
         raise InputError("Give the annotations to score against with --data.")
@@ -53,7 +55,8 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
     scored = {"model": path.name} | data_and_split(dataset, sets[0].part)
     scores.figures.update(images_per_second=None, scored=scored)
     write_report(folder, scores)
-    return scores.figures
+    write_suspects(folder, scores)
+    return scores
 
 
 def _read(with_masks: bool, config: Config, role: Role, index: int, findings: Findings) -> Dataset:

@@ -23,23 +23,23 @@ from rcnn_cli.evaluation.options import ScoringOptions
 from rcnn_cli.files.outputs import guard_outputs
 from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import counted, log
-from rcnn_cli.metrics.coco import Figures
 from rcnn_cli.metrics.summary import Scores, unmet_expectations
 from rcnn_cli.model.own_parts import OwnParts
 from rcnn_cli.report.html import METRICS, REPORT, write_report
+from rcnn_cli.report.suspects_csv import SUSPECTS, write_suspects
 from rcnn_cli.runtime.device import Hardware, start_runtime
 from rcnn_cli.weights.load import named_after
 from rcnn_cli.weights.load_detector import loaded_model, model_weights
 from rcnn_cli.weights.read import BEST
 from rcnn_cli.weights.types import Weights
 
-WRITTEN = (METRICS, REPORT, DETECTIONS, PROPOSALS, SPLIT)  # for each test set
+WRITTEN = (METRICS, REPORT, SUSPECTS, DETECTIONS, PROPOSALS, SPLIT)  # for each test set
 
 
 def score_model(
     source: str | None, request: Request, options: ScoringOptions, hardware: Hardware, folder: Path, parts: OwnParts
-) -> tuple[Figures, list[str]]:
-    """The figures of all test sets together, with each one's under `datasets`; and the expectations not met."""
+) -> tuple[Scores, list[str]]:
+    """The scores of all test sets together, with each one's figures under `datasets`; and the expectations not met."""
     weights = model_weights(source, request)
     model = loaded_model(weights, request, parts)
     config, findings = model.config, Findings()
@@ -66,10 +66,11 @@ def score_model(
         scored.append(scores)
         unmet += unmet_expectations(scores.figures, each.name, config)
     if len(sets) == 1:
-        return figures[sets[0].name], unmet
+        return scored[0]._replace(figures=figures[sets[0].name]), unmet
     together = _pooled(scored, config, options)
     _write(folder, together, weights)
-    return together.figures | {"file": str(write_detections(folder, scored[0])), "datasets": figures}, unmet
+    together.figures.update(file=str(write_detections(folder, scored[0])), datasets=figures)
+    return together, unmet
 
 
 def _for_model(dataset: Dataset, weights: Weights, config: Config, findings: Findings) -> Dataset:
@@ -105,6 +106,7 @@ def _pooled(scored: list[Scores], config: Config, options: ScoringOptions) -> Sc
 def _write(folder: Path, scores: Scores, weights: Weights, part: str = "") -> None:
     scores.figures["scored"] = {"model": _model_name(weights.source)} | data_and_split(scores.dataset, part)
     write_report(folder, scores)
+    write_suspects(folder, scores)
 
 
 def _model_name(source: str) -> str:

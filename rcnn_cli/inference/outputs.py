@@ -7,16 +7,19 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from rcnn_cli.data.convert.write import Format
 from rcnn_cli.data.formats.coco_results import DETECTIONS, result_rows
 from rcnn_cli.files.atomic import write_json
 from rcnn_cli.inference.inputs import MARK, Page, sources_of
 from rcnn_cli.inference.prediction import Prediction
 from rcnn_cli.inference.predictor import Predictor
+from rcnn_cli.inference.prelabels import DATASET, PreLabels
 from rcnn_cli.inference.sources import Source
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.progress import Progress
@@ -40,15 +43,25 @@ def picture_names(pages: list[Page], results: Path) -> list[str]:
 
 
 def predict_files(
-    predictor: Predictor, pages: list[Page], threshold: float, folder: Path, names: list[str]
+    predictor: Predictor, pages: list[Page], threshold: float, folder: Path, names: list[str], format: Format | None
 ) -> dict[str, Any]:
-    """Write the detections, and draw each page under its name in `names`, unless that is empty."""
+    """Write the detections, and draw each page under its name in `names`, unless that is empty.
+
+    With a `format`, also write them as a data set.
+    """
     started = time.perf_counter()
     rows: dict[int, list[dict[str, Any]]] = {}
     highest_score = 0.0
     drawing: deque[Future[None]] = deque()
-    with ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) - 1))) as pool:
-        for place, source, found in _predictions(predictor, pages, threshold):
+    with (
+        TemporaryDirectory(prefix=".partial-", dir=folder) as scratch,
+        ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) - 1))) as pool,
+    ):
+        prelabels = format and PreLabels(format, dict(zip(predictor.classes, predictor.category_ids)), Path(scratch))
+        for place, source, found in _predictions(predictor, pages, min(threshold, predictor.least_score)):
+            if prelabels:
+                prelabels.add(pages[place], source, found, threshold)
+            found = found[found.scores >= threshold]
             rows[place] = _rows(found, place + 1, pages[place], predictor)
             highest_score = max(highest_score, found.highest_score)
             if names:
@@ -57,6 +70,7 @@ def predict_files(
                 drawing.popleft().result()
         for drawn in drawing:
             drawn.result()
+        review = {"dataset": str(folder / DATASET), "least_sure": prelabels.write(folder)} if prelabels and rows else {}
     damaged = list(dict.fromkeys(str(page.path) for place, page in enumerate(pages) if place not in rows))
     if not rows:
         raise InputError(f"No image could be read: {first_few(damaged)}.")
@@ -73,6 +87,7 @@ def predict_files(
         "highest_score": highest_score,
         "damaged": damaged,
         "images_per_second": len(rows) / (time.perf_counter() - started),
+        **review,
     }
 
 

@@ -17,7 +17,7 @@ from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.inference.results import as_results, whole_masks
 from rcnn_cli.inference.sources import Source, decoded
 from rcnn_cli.messages import InputError
-from rcnn_cli.report.drawing import Drawing, class_colour
+from rcnn_cli.report.drawing import Drawing, Labelled, class_colour
 from rcnn_cli.structures import ImageDetections
 
 _LEAST_DRAWN_SIDE = 900
@@ -80,9 +80,7 @@ class Prediction:
         zoomed = self._found._replace(boxes=self.boxes * np.float32(drawing.zoom))
         for mask, label in zip(whole_masks(zoomed, *drawing.image.size, self._config), self.labels.tolist()):
             drawing.mask(mask, class_colour(label))
-        rows = list(zip(self.boxes.tolist(), self.labels.tolist(), self.names, self.scores.tolist()))
-        for box, label, name, score in reversed(rows):  # the best ends on top
-            drawing.labelled_box(box, label, name, score)
+        drawing.labelled_boxes(list(map(Labelled, self.boxes.tolist(), self.labels, self.names, self.scores.tolist())))
         return drawing.image
 
     def _repr_png_(self) -> bytes | None:

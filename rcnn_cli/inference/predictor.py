@@ -66,7 +66,7 @@ class Predictor:
         self._runner = InferenceRunner(model, start_runtime(hardware))
         self.model = self._runner.model  # the module that runs, for forward hooks
         key = "RETINANET.INFERENCE_TH" if self.config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
-        self._own_threshold = 0.0 if key in request.cli_overrides else flatten(self.config)[key]  # an override stands
+        self.least_score = 0.0 if key in request.cli_overrides else flatten(self.config)[key]  # an override stands
         self._lowered: dict[float, InferenceRunner] = {}
         self._previews = _Previews()
         self._has_warned_of_levels = False
@@ -137,7 +137,7 @@ class Predictor:
         """The usual runner, or one whose model also keeps the scores between `threshold` and its own."""
         if threshold is not None and not 0 <= threshold <= 1:
             raise InputError(f"The threshold is a score from 0 to 1, not {threshold}.")
-        if threshold is None or threshold >= self._own_threshold:
+        if threshold is None or threshold >= self.least_score:
             return self._runner
         lowered = self._lowered.get(threshold) or InferenceRunner(self.model, self._runner.runtime, threshold)
         self._lowered = {threshold: lowered}  # each holds a copy of the model

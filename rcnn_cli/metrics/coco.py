@@ -43,6 +43,13 @@ class Curves(NamedTuple):
         return {"AP": _mean(precision), "AP50": _mean(precision[0])}
 
 
+class Matches(NamedTuple):
+    """What became of each detection at one IoU threshold."""
+
+    counted: Array  # False for one that is ignored
+    objects: Array  # the row of the object that it matched, or -1
+
+
 def _mean(values: Array) -> float | None:
     defined = values[values > -1]
     return float(defined.mean()) if defined.size else None
@@ -88,6 +95,16 @@ def curves_of(scorer: hotcoco.COCOeval) -> Curves:
     recall = _accumulated(scorer).recall
     scorer.params.rec_thrs, scorer.params.max_dets = recall_points, scorer.params.max_dets[-1:]
     return Curves(_accumulated(scorer).precision, recall)
+
+
+def matches(scorer: hotcoco.COCOeval, count: int, iou: float = 0.5) -> Matches:
+    """Return what became of each of the `count` detections that `scorer` has evaluated, at the threshold `iou`."""
+    matching = scorer.image_diagnostics(iou_thr=iou, score_thr=float("inf"))
+    counted, objects = np.zeros(count, bool), np.full(count, -1, np.int32)
+    counted[np.fromiter(matching["dt_status"], np.int64) - 1] = True
+    pairs = matching["dt_match"]
+    objects[np.fromiter(pairs, np.int64) - 1] = np.fromiter(pairs.values(), np.int64) - 1
+    return Matches(counted, objects)
 
 
 def _accumulated(scorer: Any) -> Curves:

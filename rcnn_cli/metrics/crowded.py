@@ -6,18 +6,14 @@ own, with the same outcome.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from hotcoco import mask as rle_ops
 
 from rcnn_cli.data.dataset import TEXT, Array, Dataset
 from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.splits.near_duplicates import linked
-from rcnn_cli.metrics.coco import Task, image_ids, true_masks
-
-MOST_PAIRS = 4_000_000  # detection-object pairs whose IoU is held in memory at once
-_MATCH, _NEAR_MISS = 0.5, 0.1  # IoU thresholds: for a match, and for a mislocalised detection
+from rcnn_cli.metrics.coco import Task, image_ids
+from rcnn_cli.metrics.overlaps import MATCH, MOST_PAIRS, overlaps
 
 
 def in_pieces(dataset: Dataset, results: Results, task: Task) -> tuple[Dataset, Results] | None:
@@ -33,7 +29,7 @@ def in_pieces(dataset: Dataset, results: Results, task: Task) -> tuple[Dataset, 
     sources, of_objects, of_results = list(range(count)), dataset.objects.images.copy(), results.images.copy()
     for image in crowded.tolist():
         objects, found = np.flatnonzero(dataset.objects.images == image), np.flatnonzero(results.images == image)
-        clusters = _clusters(replace(dataset, objects=dataset.objects[objects]), results[found], task)
+        clusters = _clusters(dataset.with_objects(objects), results[found], task)
         pieces = np.unique(clusters, return_inverse=True)[1]
         of_objects[objects], of_results[found] = np.split(len(sources) + pieces, [len(objects)])
         sources += [image] * (pieces.max() + 1)
@@ -47,21 +43,6 @@ def in_pieces(dataset: Dataset, results: Results, task: Task) -> tuple[Dataset, 
 
 def _clusters(dataset: Dataset, results: Results, task: Task) -> Array:
     """Return a cluster id for each of one image's objects, followed by one for each of its detections."""
-    objects = dataset.objects
-    truth: Any = true_masks(dataset) if task == "segm" else objects.boxes_xywh
-    groups = np.arange(len(objects) + len(results))
-    step = max(1, MOST_PAIRS // len(objects))
-    for start in range(0, len(results), step):
-        some = results[start : start + step]
-        found: Any = some.rles(dataset.images.frames) if task == "segm" else some.boxes_xywh
-        ious = np.asarray(rle_ops.iou(found, truth, objects.is_crowd.astype(int).tolist()))
-        links = ious >= _MATCH
-        # What kind of mistake a detection is depends on its closest object: of its own class, if one is near.
-        ious[:, objects.is_crowd] = 0
-        of_class = ious * (some.labels[:, None] == objects.labels)
-        closest = np.where(of_class.max(1) >= _NEAR_MISS, of_class.argmax(1), ious.argmax(1))
-        rows = np.arange(len(some))
-        links[rows, closest] |= ious[rows, closest] >= _NEAR_MISS
-        detections, partners = np.nonzero(links)
-        groups = linked(groups, len(objects) + start + detections, partners)
-    return groups
+    near, count = overlaps(dataset, results, task), len(dataset.objects)
+    near = near[near.ious >= MATCH]
+    return linked(np.arange(count + len(results)), count + near.detections, near.objects)

@@ -1,30 +1,19 @@
-"""What a detector gets wrong, at an IoU of 0.5: which detections and objects, and what each kind of mistake costs."""
+"""What a detector gets wrong, at an IoU of 0.5: which detections and objects, and which classes it confuses."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import hotcoco
 import numpy as np
 
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats.coco_results import Results
-from rcnn_cli.metrics.coco import Figures, evaluator
+from rcnn_cli.metrics.coco import Figures, Matches, evaluator, matches
 from rcnn_cli.metrics.crowded import in_pieces
 
 Cell = tuple[int, int, int]  # the true class, the detected one, and a count; classes from 0, with the background last
 _LARGEST_MATRIX = 100  # classes
-
-# The error types of TIDE (Bolya et al. 2020): hotcoco's name for each, and ours.
-_KINDS = {
-    "Miss": "missed",
-    "Cls": "wrong_class",
-    "Loc": "loose_box",
-    "Both": "wrong_class_and_box",
-    "Dupe": "duplicate",
-    "Bkg": "background",
-}
 
 
 class Verdicts(NamedTuple):
@@ -55,27 +44,13 @@ def _share(part: int, whole: int) -> float | None:
     return part / whole if whole else None
 
 
-def matches(scorer: hotcoco.COCOeval, count: int) -> tuple[Array, Array]:
-    """Return, for each of the `count` detections that `scorer` has evaluated, whether it counts and what it matched.
-
-    The first array is False for an ignored detection. The second has the index of the matched object, or -1.
-    """
-    matching = scorer.image_diagnostics(iou_thr=0.5, score_thr=float("inf"))
-    counted = np.zeros(count, bool)
-    objects = np.full(count, -1)
-    counted[np.fromiter(matching["dt_status"], np.int64) - 1] = True
-    pairs = np.array(list(matching["dt_match"].items()), np.int64).reshape(-1, 2) - 1
-    objects[pairs[:, 0]] = pairs[:, 1]
-    return counted, objects
-
-
-def judge(scorer: hotcoco.COCOeval, dataset: Dataset, results: Results, threshold: float | None) -> Verdicts:
-    """Classify the `results` that `scorer` has evaluated on `dataset`. With no `threshold`, use that of the best F1."""
-    counted, objects = matches(scorer, len(results))
+def judge(found: Matches, dataset: Dataset, results: Results, threshold: float | None) -> Verdicts:
+    """Classify the `results` that score at least `threshold` or, if that is None, the score of the best F1."""
+    counted, objects = found
     missed = ~dataset.objects.is_crowd
     best = _best_threshold(results.scores[counted], objects[counted] >= 0, int(missed.sum()))
     threshold = best if threshold is None else threshold
-    counted &= results.scores >= (-np.inf if threshold is None else threshold)
+    counted = counted & (results.scores >= (-np.inf if threshold is None else threshold))
     missed[objects[counted & (objects >= 0)]] = False
     return Verdicts(threshold, best, counted & (objects >= 0), counted & (objects < 0), missed)
 
@@ -90,14 +65,6 @@ def _best_threshold(scores: Array, is_right: Array, objects: int) -> float | Non
     return float(scores[order][(f1 * can_cut).argmax()])
 
 
-def lost_ap(scorer: hotcoco.COCOeval) -> Figures:
-    """The AP50 that mending each kind of mistake would gain."""
-    errors = scorer.tide_errors(pos_thr=0.5, bg_thr=0.1)
-    return {
-        ours: {"AP50": errors["delta_ap"][theirs], "count": errors["counts"][theirs]} for theirs, ours in _KINDS.items()
-    }
-
-
 def confusion(dataset: Dataset, results: Results) -> list[Cell]:
     """The cells of the confusion matrix that are not 0. Detections are matched with objects of any class."""
     dataset = dataset.with_objects(~dataset.objects.is_crowd)
@@ -106,7 +73,7 @@ def confusion(dataset: Dataset, results: Results) -> list[Cell]:
     results = replace(results, labels=np.ones_like(found))
     scorer = evaluator(*(in_pieces(as_one, results, "bbox") or (as_one, results)), "bbox", max(1, len(results)))
     scorer.evaluate()
-    objects = matches(scorer, len(results))[1]
+    objects = matches(scorer, len(results)).objects
     missed = np.delete(true, objects[objects >= 0])
     counts = Counter(zip(np.append(true, background)[objects].tolist(), found.tolist()))
     counts.update((label, background) for label in missed.tolist())

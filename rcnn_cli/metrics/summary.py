@@ -1,6 +1,6 @@
 """All the figures of an evaluation, as `metrics.json` holds them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +9,32 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset, Ragged
 from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.metrics import coco, difficult, error_analysis, lvis
+from rcnn_cli.metrics.bootstrap import Resampled, draws_of, resample
 from rcnn_cli.metrics.coco import Curves, Figures, Task
 from rcnn_cli.metrics.crowded import in_pieces
 from rcnn_cli.metrics.error_analysis import Cell, Verdicts
+from rcnn_cli.metrics.lost_ap import Mistakes, lost_ap, mistakes_of
+from rcnn_cli.metrics.overlaps import overlaps
+from rcnn_cli.metrics.suspects import Suspects, find_suspects
+
+
+class Analysis(NamedTuple):
+    """What lies behind the figures of one task."""
+
+    results: Results  # those that count, best first
+    curves: Curves
+    verdicts: Verdicts
+    mistakes: Mistakes
+    resampled: Resampled
+    suspects: Suspects | None = None  # this and the next are of boxes only
+    confusion: Sequence[Cell] = ()
 
 
 class Scores(NamedTuple):
     dataset: Dataset
     results: Results
     figures: Figures
-    curves: Curves | None = None  # of the boxes
-    verdicts: Verdicts | None = None
-    confusion: Sequence[Cell] = ()
+    analyses: Mapping[Task, Analysis] = {}  # none for proposals, or if nothing is annotated
 
 
 def brief(figures: Figures) -> Figures:
@@ -70,16 +84,17 @@ def score_detections(
     limit = lvis.detection_limit(dataset, limit)
     counts = (_class_ranks(dataset, results) < limit) & lvis.is_judged(dataset, results, limit)
     found = results[counts]
+    found = found[np.lexsort((coco.image_ids(dataset)[found.images], -found.scores))]  # as the scorer ranks them
     truth = difficult.with_spare_copies(lvis.with_ignore_regions(dataset), found)
-    figures["bbox"], curves, verdicts = _task(truth, found, "bbox", limit, official, threshold)
-    cells = error_analysis.confusion(dataset, found[verdicts.right | verdicts.wrong])
+    tasks: list[Task] = ["bbox", "segm"] if with_masks else ["bbox"]
+    analyses = {}
+    for task in tasks:
+        figures[task], analyses[task] = _task(coco.scored_objects(truth, task), found, task, limit, official, threshold)
+    boxes = analyses["bbox"]
+    cells = error_analysis.confusion(dataset, found[boxes.verdicts.right | boxes.verdicts.wrong])
     figures["bbox"]["confusion"] = error_analysis.confusion_figures(dataset.classes, cells)
-    if with_masks:
-        figures["segm"], _, _ = _task(coco.scored_objects(truth, "segm"), found, "segm", limit, official, threshold)
-    right, wrong = np.zeros((2, len(results)), bool)
-    right[counts], wrong[counts] = verdicts.right, verdicts.wrong
-    verdicts = verdicts._replace(right=right, wrong=wrong, missed=verdicts.missed[: len(dataset.objects)])
-    return Scores(dataset, results, figures, curves, verdicts, cells)
+    verdicts = boxes.verdicts._replace(missed=boxes.verdicts.missed[: len(dataset.objects)])
+    return Scores(dataset, results, figures, analyses | {"bbox": boxes._replace(verdicts=verdicts, confusion=cells)})
 
 
 def _class_ranks(dataset: Dataset, results: Results) -> Array:
@@ -88,7 +103,7 @@ def _class_ranks(dataset: Dataset, results: Results) -> Array:
 
 def _task(
     dataset: Dataset, results: Results, task: Task, limit: int, official: bool, threshold: float | None
-) -> tuple[Figures, Curves, Verdicts]:
+) -> tuple[Figures, Analysis]:
     pieces = in_pieces(dataset, results, task)
     scorer = coco.evaluator(*(pieces or (dataset, results)), task, limit)
     curves = coco.curves_of(scorer)
@@ -97,19 +112,36 @@ def _task(
     elif pieces:  # AR1 and AR10 take the best detections of a whole image, so they cannot be computed in pieces
         few = coco.curves_of(coco.evaluator(dataset, results[_class_ranks(dataset, results) < 10], task, limit))
         curves = curves._replace(recall=np.concatenate([few.recall[..., :2], curves.recall[..., 2:]], -1))
-    verdicts = error_analysis.judge(scorer, dataset, results, threshold)
-    rows = enumerate(zip(dataset.classes, verdicts.of_classes(dataset, results)), 1)
-    listed = {name for _, name in dataset.categories}
-    per_class = {name: curves.of_class(label) | counts for label, (name, counts) in rows if name in listed}
-    figures = {
-        **curves.figures(),
+    matches = [coco.matches(scorer, len(results), iou) for iou in scorer.params.iou_thrs]
+    near = overlaps(dataset, results, task)
+    verdicts = error_analysis.judge(matches[0], dataset, results, threshold)
+    mistakes = mistakes_of(dataset, matches[0], near)
+    resampled = resample(dataset, results, matches, draws_of(len(dataset.images)))
+    suspects = find_suspects(dataset, results, near) if task == "bbox" else None
+    analysis = Analysis(results, curves, verdicts, mistakes, resampled, suspects)
+    return _figures(dataset, analysis, *lost_ap(dataset, results, matches[0], mistakes)), analysis
+
+
+def _figures(dataset: Dataset, analysis: Analysis, lost: Figures, lost_by_class: list[Figures]) -> Figures:
+    def with_interval(row: int, figures: Figures) -> Figures:
+        ends = analysis.resampled.interval(row, figures["AP"])
+        return figures | {"interval": ends and {end: min(max(value, 0.0), 1.0) for end, value in ends.items()}}
+
+    curves, verdicts, listed = analysis.curves, analysis.verdicts, {name for _, name in dataset.categories}
+    rows = enumerate(zip(dataset.classes, verdicts.of_classes(dataset, analysis.results)))
+    per_class: Figures = {
+        name: with_interval(row, curves.of_class(row + 1)) | counts | {"lost": lost_by_class[row]}
+        for row, (name, counts) in rows
+        if name in listed
+    }
+    return {
+        **with_interval(-1, curves.figures()),
         **lvis.by_frequency(dataset, per_class),
         "per_class": per_class,
         "threshold": verdicts.threshold,
         "best_threshold": verdicts.best_threshold,
-        "lost": error_analysis.lost_ap(scorer),
+        "lost": lost,
     }
-    return figures, curves, verdicts
 
 
 def as_proposals(dataset: Dataset, results: Results) -> Ragged:

@@ -113,10 +113,11 @@ class RetinaNet(Detector):
 
         # One NMS serves all classes once each class's boxes are moved to a region of their own.
         side = batch.original_sizes.amax(1)[:, None, None]
+        regions = classes[..., None] * (0 if config.TEST.CLASS_AGNOSTIC_NMS else 1)
         if conventions.retina.clips_before_nms:
-            apart = boxes + classes[..., None] * (side + 1)
+            apart = boxes + regions * (side + 1)
         else:
-            apart = uncut.clamp(-side, 2 * side) + classes[..., None] * (3 * side + 1)
+            apart = uncut.clamp(-side, 2 * side) + regions * (3 * side + 1)
         kept = self.kernels.nms(apart, passes & (scores > 0), suppression_limit(config.TEST.NMS, conventions))
         top_score = scores[:, 0]
         scores = torch.where(kept, scores, 0)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -29,6 +30,33 @@ def class_colour(label: int) -> Colour:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
+class Labelled(NamedTuple):
+    box: Sequence[float]
+    label: int
+    name: str
+    score: float | None = None
+    colour: Colour | None = None  # if not its class's
+
+
+def place_labels(
+    boxes: Array, lengths: Sequence[float], height: float, frame: Sequence[float]
+) -> list[tuple[float, float] | None]:
+    """Return the top left corner of the label of each of `boxes` [N, 4], or None where it would cover an earlier one.
+
+    A label goes above its box if there is room, or else below it or just inside.
+    """
+    taken = np.zeros((0, 4))
+    places: list[tuple[float, float] | None] = []
+    for (left, top, _, bottom), length in zip(boxes.tolist(), lengths):
+        x = max(0, min(left, frame[0] - length))
+        tops = (max(0, min(y, frame[1] - height)) for y in (top - height, bottom, top))
+        tries = (np.array([x, y, x + length, y + height]) for y in tops)
+        free = next((it for it in tries if not ((taken[:, :2] < it[2:]) & (it[:2] < taken[:, 2:])).all(1).any()), None)
+        places.append(None if free is None else (x, float(free[1])))
+        taken = taken if free is None else np.vstack([taken, free])
+    return places
+
+
 class Drawing:
     """A copy of an image to draw on, resized so that its longer side is between `least` and `most` pixels.
 
@@ -48,13 +76,20 @@ class Drawing:
         for x1, y1, x2, y2 in (np.multiply(box, self.zoom).clip(-1e5, 1e5).tolist() for box in boxes):
             self.pen.rectangle((x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=(*colour, opacity), width=width)
 
-    def labelled_box(
-        self, box: Sequence[float], label: int, name: str, score: float | None = None, colour: Colour | None = None
-    ) -> None:
-        colour = colour or class_colour(label)
-        self.boxes([box], colour, width=2)
-        text = legible(name, f"class {label}") + ("" if score is None else f" {score:.2f}")
-        self.text(box[0] * self.zoom, box[1] * self.zoom - _TEXT_SIZE - 4, text, colour)
+    def labelled_boxes(self, boxes: Sequence[Labelled]) -> None:
+        """Draw `boxes`, of which the first matter most. In a crowd, a name with no room of its own is left out."""
+        texts = [
+            legible(each.name, f"class {each.label}") + ("" if each.score is None else f" {each.score:.2f}")
+            for each in boxes
+        ]
+        lengths = [(_font(text) or _usual_font()).getlength(text) + 6 for text in texts]
+        corners = np.reshape([each.box for each in boxes], (-1, 4)) * self.zoom
+        places = place_labels(corners, lengths, _TEXT_SIZE + 4, self.image.size)
+        for each in reversed(boxes):
+            self.boxes([each.box], each.colour or class_colour(each.label), width=2)
+        for each, text, place in zip(boxes, texts, places):
+            if place:
+                self.text(*place, text, each.colour or class_colour(each.label))
 
     def text(self, x: float, y: float, text: str, ground: Colour = WHITE) -> None:
         font = _font(text) or _usual_font()

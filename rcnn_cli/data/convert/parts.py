@@ -19,6 +19,7 @@ from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.formats.any_format import as_dataset, read_records
 from rcnn_cli.data.formats.coco import CocoFile, key
 from rcnn_cli.data.formats.labelme import embedded_folder
+from rcnn_cli.data.formats.per_image import Records
 from rcnn_cli.data.sources import file_tree as tree
 from rcnn_cli.data.sources.folder_layouts import Source, split_files, split_of
 from rcnn_cli.data.sources.locate import NO_DATA, source_of
@@ -37,6 +38,12 @@ class Part(NamedTuple):
     split: PartName
     dataset: Dataset
     file: Record
+
+    @classmethod
+    def of(cls, split: PartName, file: Record, paths: Sequence[str]) -> "Part":
+        """From the content of a COCO file that needs no checks, and where each of its images is."""
+        records = Records(msgspec.json.decode(msgspec.json.encode(file), type=CocoFile), list(map(os.fsencode, paths)))
+        return cls(split, as_dataset(records, Source(Path(split)), Findings(), with_masks=True, all_classes=True), file)
 
     def picture_paths(self) -> list[Path]:
         return [Path(os.fsdecode(path)) for path in self.dataset.images.paths.tolist()]

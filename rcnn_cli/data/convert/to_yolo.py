@@ -6,14 +6,13 @@ from pathlib import PurePosixPath
 
 import numpy as np
 import yaml
-from contourpy import contour_generator
-from hotcoco import mask as rle_ops
 
 from rcnn_cli.data.checks.boxes import clipped
 from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.convert.outlines import joined, traced
 from rcnn_cli.data.convert.parts import Files, Part, Record, classes_of, picture_names
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.segmentation import UNREADABLE, Rle, as_rle, extent_xywh, fits, parse_mask
+from rcnn_cli.data.segmentation import UNREADABLE, Rle, extent_xywh, fits, parse_mask
 
 
 def yolo_files(parts: Sequence[Part], findings: Findings) -> Files:
@@ -122,28 +121,6 @@ def _outline(written: Array, frame: list[int]) -> Array | None:
     with suppress(*UNREADABLE):
         if not fits(mask := parse_mask(written), frame):
             return None
-        rings = _traced(mask, frame) if isinstance(mask, Rle) else [np.reshape(part, (-1, 2)) for part in mask]
-        return _joined(rings) if rings else None
+        rings = traced(mask) if isinstance(mask, Rle) else [np.reshape(part, (-1, 2)) for part in mask]
+        return joined(rings) if rings else None
     return None
-
-
-def _traced(mask: Rle, frame: list[int]) -> list[Array]:
-    """Return the outlines of a mask's pieces and holes, which run midway between the pixels' centres."""
-    left, top, width, height = map(int, extent_xywh(mask))
-    pixels = np.pad(rle_ops.decode(as_rle(mask, *frame))[top : top + height, left : left + width], 1)
-    rings = []
-    for line in contour_generator(z=pixels).lines(0.5):
-        ring = np.asarray(line)[:-1] + np.array([left, top]) - 0.5
-        is_corner = (ring - np.roll(ring, 1, 0) != np.roll(ring, -1, 0) - ring).any(1)
-        rings.append(ring[is_corner])
-    return rings
-
-
-def _joined(rings: list[Array]) -> Array:
-    """Make one polygon of several, by going out to each and back along the same line, which encloses nothing."""
-    whole = rings[0]
-    for ring in rings[1:]:
-        start = int(np.linalg.norm(whole - ring.mean(0), axis=1).argmin())
-        ring = np.roll(ring, -int(np.linalg.norm(ring - whole[start], axis=1).argmin()), 0)
-        whole = np.concatenate([whole[: start + 1], ring, ring[:1], whole[start:]])
-    return whole

@@ -16,24 +16,27 @@ from rcnn_cli.files.outputs import files_matching
 from rcnn_cli.messages import InputError
 from rcnn_cli.progress import Progress
 
+Format = Literal["coco", "yolo"]
+WRITERS = {"coco": coco_files, "yolo": yolo_files}
+CVAT_FILE = "annotations/instances_default.json"
 # All that would be read as part of the data set, so that nothing left from before can join it.
-WRITTEN = (*(f"{part}.json" for part in PARTS), "data.yaml", "images/**/*", "labels/**/*")
+WRITTEN = (*(f"{part}.json" for part in PARTS), CVAT_FILE, "data.yaml", "images/**/*", "labels/**/*")
 
 
-def convert(config: Config, format: Literal["coco", "yolo"], folder: Path) -> Record:
+def convert(config: Config, format: Format, folder: Path) -> Record:
     """Write the config's data into `folder`, whose `WRITTEN` files the caller guards. Return what was written."""
     findings = Findings()
     parts = read_parts(config, findings)
     if findings.errors:
         findings.report()
     _require_apart(parts, folder)
-    files = (coco_files if format == "coco" else yolo_files)(parts, findings)
+    files = WRITERS[format](parts, findings)
     if config.EXIF == "stored" or (config.EXIF, format) == ("stretched", "coco"):
         findings.add(
             "warning", str(folder), f"the pictures are copied unchanged, so read it with --exif {config.EXIF}."
         )
     findings.report()
-    _write(files, folder)
+    write_files(files, folder)
     splits = {
         split: {
             "images": sum(len(part.dataset.images) for part in parts if part.split == split),
@@ -57,18 +60,19 @@ def _require_apart(parts: Sequence[Part], folder: Path) -> None:
             raise InputError(f"{folder} holds the data that is being converted. Give another folder with -o.")
 
 
-def _write(files: Files, folder: Path) -> None:
+def write_files(files: Files, folder: Path) -> None:
+    """Replace whatever data set is in `folder`."""
     for earlier in files_matching(folder, WRITTEN):
         earlier.unlink()
     for parent in {(folder / name).parent for name in files}:
         parent.mkdir(parents=True, exist_ok=True)
     with Progress("writing", len(files), "file") as progress:
         # The files that make it a data set come last, and whole.
-        for name, content in sorted(files.items(), key=lambda file: "/" not in file[0]):
+        for name, content in sorted(files.items(), key=lambda file: file[0] in WRITTEN):
             if isinstance(content, Path):
                 shutil.copyfile(content, folder / name)
-            elif "/" in name:
-                (folder / name).write_bytes(content)
-            else:
+            elif name in WRITTEN:
                 write_bytes(folder / name, content)
+            else:
+                (folder / name).write_bytes(content)
             progress.advance()

@@ -98,6 +98,12 @@ def near_duplicates(images: Images) -> Array:
     return groups
 
 
+def resembles(thumbnail: Array, others: Sequence[Array]) -> bool:
+    """Return True if an image is as like one of the `others` as a clip's next frame is, mirrored or not."""
+    pairs = [each for other in others for view in (thumbnail, thumbnail[:, ::-1]) for each in (view, other)]
+    return bool(pairs) and bool((Looks.of(np.stack(pairs)).likeness()[::2] >= _NEXT_FRAME).any())
+
+
 def sequences(sources: Sequence[str]) -> dict[str, Array]:
     """Group names that differ only from their last number on. Map each shared prefix to its rows, in numeric order."""
     # Strip Label Studio's prefixes, unless all of them are only digits, and so more likely dates.

@@ -31,18 +31,21 @@ def select_detections(
     top_score = scores.amax((1, 2))
     large_enough = (box_ops.sides(boxes) >= conventions.smallest_detection).all(3)
     scores = torch.where((scores > threshold) & large_enough, scores, 0)
+    labels = torch.arange(1, scores.shape[1] + 1, device=scores.device)[:, None].expand_as(scores)
+    if test.CLASS_AGNOSTIC_NMS:  # one list, in which each RoI has its likeliest class
+        scores, best = scores.max(1, keepdim=True)
+        boxes, labels = boxes.gather(1, best[..., None].expand(-1, -1, -1, 4)), best + 1
     count = min(test.DETECTIONS_PER_IM, scores.shape[2])  # no class can place more
     if test.SOFT_NMS.ENABLED:
         picks, kept_scores = soft_nms(boxes, scores, count, test.SOFT_NMS, test.NMS)
     else:
         scores, order = scores.sort(dim=2, descending=True)
-        boxes = box_ops.take(boxes, order)
+        boxes, labels = box_ops.take(boxes, order), labels.gather(2, order)
         survives = kernels.nms(boxes, scores > 0, suppression_limit(test.NMS, conventions))
         kept_scores, picks = torch.where(survives, scores, 0).topk(count, dim=2)
-    kept = box_ops.take(boxes, picks)
+    kept, labels = box_ops.take(boxes, picks), labels.gather(2, picks)
     if test.BBOX_VOTE.ENABLED:
         kept, kept_scores = vote(kept, kept_scores, boxes, scores, test.BBOX_VOTE)
-    labels = torch.arange(1, scores.shape[1] + 1, device=scores.device)[:, None].expand_as(kept_scores)
     return best_detections(
         kept.flatten(1, 2), kept_scores.flatten(1), labels.flatten(1), test.DETECTIONS_PER_IM, top_score
     )

@@ -1,0 +1,55 @@
+"""Which detections overlap which objects. Most pairs do not, so the few that do are kept as a list."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from hotcoco import mask as rle_ops
+
+from rcnn_cli.data.dataset import Array, Dataset, Table
+from rcnn_cli.data.formats.coco_results import Results
+from rcnn_cli.metrics.coco import Task, true_masks
+
+MATCH, NEAR_MISS = 0.5, 0.1  # the IoUs from which a detection is on an object, and near one
+MOST_PAIRS = 4_000_000  # detection-object pairs whose IoU is held in memory at once
+
+
+@dataclass(frozen=True)
+class Overlaps(Table):
+    detections: Array  # rows of the results
+    objects: Array  # rows of the data set's objects
+    ious: Array  # with a crowd, the share of the detection that lies in it
+    same_class: Array
+
+
+def overlaps(dataset: Dataset, results: Results, task: Task) -> Overlaps:
+    """Return the pairs of a detection and an object of one image whose IoU is `NEAR_MISS` or more."""
+    objects = dataset.objects
+    truth: Any = np.array(true_masks(dataset)) if task == "segm" else objects.boxes_xywh
+    found: Any = np.array(results.rles(dataset.images.frames)) if task == "segm" else results.boxes_xywh
+    parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+    for of_truth, of_found in zip(*(rows_by(table.images, len(dataset.images)) for table in (objects, results))):
+        step = max(1, MOST_PAIRS // max(1, len(of_truth)))
+        for start in range(0, len(of_found) if len(of_truth) else 0, step):
+            some = of_found[start : start + step]
+            sides = [each.tolist() if task == "segm" else each for each in (found[some], truth[of_truth])]
+            ious = np.asarray(rle_ops.iou(sides[0], sides[1], objects.is_crowd[of_truth].astype(int).tolist()))
+            rows, columns = np.nonzero(ious >= NEAR_MISS)
+            parts.append((some[rows], of_truth[columns], ious[rows, columns]))
+    detections, partners, ious = map(np.concatenate, zip(*parts))
+    return Overlaps(detections, partners, ious, results.labels[detections] == objects.labels[partners])
+
+
+def rows_by(groups: Array, count: int) -> list[Array]:
+    """Return the rows of each of `count` groups, in their order."""
+    order = np.argsort(groups, kind="stable")
+    return np.split(order, np.searchsorted(groups[order], np.arange(1, count)))
+
+
+def highest(values: Array, groups: Array, count: int, partners: Array) -> tuple[Array, Array]:
+    """Return the highest of `values` in each of `count` groups and the partner that goes with it, or 0 and -1."""
+    order = np.lexsort((-values, groups))
+    first = order[np.diff(groups[order], prepend=-1) > 0]
+    best, partner = np.zeros(count), np.full(count, -1)
+    best[groups[first]], partner[groups[first]] = values[first], partners[first]
+    return best, partner
