@@ -66,7 +66,10 @@ def corrupt(data, dirty):
 
 
 def cleanlabs(coco, detections):
-    """Each image's suspicion for each kind, and overall. It has none for spurious labels, which get the overall one."""
+    """Its ways of scoring the images, for each kind: by default, and with other thresholds, which suit lower scores.
+
+    It has no kind for spurious labels, which get the overall score and that of badly placed boxes.
+    """
     from cleanlab.object_detection import rank
 
     classes = [each["id"] for each in coco["categories"]]
@@ -83,15 +86,18 @@ def cleanlabs(coco, detections):
             predictions[-1][place] = scored[[row["category_id"] == id for row in found]]
     overall = 1 - rank.get_label_quality_scores(labels, predictions, verbose=False)
     of_boxes = {
-        "wrong_class": rank.compute_swap_box_scores,
-        "missing": rank.compute_overlooked_box_scores,
-        "loose_box": rank.compute_badloc_box_scores,
+        "wrong_class": (rank.compute_swap_box_scores, "high_probability_threshold"),
+        "missing": (rank.compute_overlooked_box_scores, "high_probability_threshold"),
+        "loose_box": (rank.compute_badloc_box_scores, "low_probability_threshold"),
     }
     by_kind = {
-        kind: 1 - rank.pool_box_scores_per_image(score(labels=labels, predictions=predictions))
-        for kind, score in of_boxes.items()
+        kind: [
+            1 - rank.pool_box_scores_per_image(score(labels=labels, predictions=predictions, **{name: threshold}))
+            for threshold in (None, 0.3, 0.5, 0.7, 0.8)
+        ]
+        for kind, (score, name) in of_boxes.items()
     }
-    return by_kind | {"spurious": overall, "any": overall}
+    return {kind: [*by_kind.get(kind, by_kind["loose_box"]), overall] for kind in KINDS}
 
 
 def measure(dirty, scored):
@@ -102,12 +108,12 @@ def measure(dirty, scored):
         suspects = list(csv.DictReader(file))
     theirs = cleanlabs(coco, json.loads(Path(scored, "detections.json").read_text()))
     names = [image["file_name"] for image in coco["images"]]
-    print("kind: real among its first 100; average precision over images: ours, cleanlab's, chance")
-    for kind in (*KINDS, "any"):
-        made, listed = ([row for row in rows if kind in (row["kind"], "any")] for rows in (mistakes, suspects))
+    print("kind: real among its first 100; average precision over images: ours, cleanlab's best, chance")
+    for kind in KINDS:
+        made, listed = ([row for row in rows if row["kind"] == kind] for rows in (mistakes, suspects))
         real = sum(
             any(
-                (each["file_name"], each["kind"]) == (row["file_name"], row["kind"])
+                each["file_name"] == row["file_name"]
                 and ious([row[side] for side in ("x", "y", "width", "height")], [each["bbox"]])[0] >= 0.5
                 for each in made
             )
@@ -115,7 +121,8 @@ def measure(dirty, scored):
         )
         has_mistake = np.isin(names, [row["file_name"] for row in made])
         ours = [max((float(row["score"]) for row in listed if row["file_name"] == name), default=0) for name in names]
-        figures = [average_precision_score(has_mistake, scores) for scores in (ours, theirs[kind], [0] * len(names))]
+        ways = [ours], theirs[kind], [[0] * len(names)]
+        figures = [max(average_precision_score(has_mistake, scores) for scores in some) for some in ways]
         print(f"{kind}: {real};", ", ".join(f"{figure:.2f}" for figure in figures))
 
 

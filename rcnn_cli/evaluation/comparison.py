@@ -1,6 +1,6 @@
 """Whether one model is better than another on the same images, or only luckier.
 
-Both are scored on the same draws of the images (see metrics/bootstrap.py). An image that is hard for one is mostly
+Both are scored on the same draws of the images (see metrics/intervals.py). An image that is hard for one is mostly
 hard for the other, so their difference is known far more closely than either score.
 """
 
@@ -11,8 +11,8 @@ import numpy as np
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.files.atomic import write_json
 from rcnn_cli.messages import InputError, counted, percent, span
-from rcnn_cli.metrics.bootstrap import FEWEST_IMAGES, Resampled
 from rcnn_cli.metrics.coco import Figures, Task
+from rcnn_cli.metrics.intervals import FEWEST_IMAGES, Resampled
 from rcnn_cli.metrics.summary import Scores
 from rcnn_cli.report.html import write_page
 from rcnn_cli.report.scenes import badness, scenes

@@ -9,10 +9,10 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset, Ragged
 from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.metrics import coco, difficult, error_analysis, lvis
-from rcnn_cli.metrics.bootstrap import Resampled, draws_of, resample
 from rcnn_cli.metrics.coco import Curves, Figures, Task
 from rcnn_cli.metrics.crowded import in_pieces
 from rcnn_cli.metrics.error_analysis import Cell, Verdicts
+from rcnn_cli.metrics.intervals import Resampled, draws_of, resample
 from rcnn_cli.metrics.lost_ap import Mistakes, lost_ap, mistakes_of
 from rcnn_cli.metrics.overlaps import overlaps
 from rcnn_cli.metrics.suspects import Suspects, find_suspects
@@ -124,8 +124,7 @@ def _task(
 
 def _figures(dataset: Dataset, analysis: Analysis, lost: Figures, lost_by_class: list[Figures]) -> Figures:
     def with_interval(row: int, figures: Figures) -> Figures:
-        ends = analysis.resampled.interval(row, figures["AP"])
-        return figures | {"interval": ends and {end: min(max(value, 0.0), 1.0) for end, value in ends.items()}}
+        return figures | {"interval": analysis.resampled.ap_interval(row, figures["AP"])}
 
     curves, verdicts, listed = analysis.curves, analysis.verdicts, {name for _, name in dataset.categories}
     rows = enumerate(zip(dataset.classes, verdicts.of_classes(dataset, analysis.results)))

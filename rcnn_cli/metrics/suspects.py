@@ -37,6 +37,8 @@ def find_suspects(dataset: Dataset, results: Results, near: Overlaps) -> Suspect
     kinds, rows = doubts.argmax(0), np.arange(len(objects))
     of_labels = Suspects(kinds, rows, witnesses[kinds, rows], doubts.max(0) * ~objects.is_crowd)
     rows, scores = np.arange(len(results)), evidence.missing() * ~in_crowd
+    # A detection that shows a label to be loose does not also show that one is missing.
+    scores[np.isin(rows, of_labels.detections[of_labels.scores >= np.append(scores, 0)[of_labels.detections]])] = 0
     of_gaps = Suspects(np.full_like(rows, KINDS.index("missing")), np.full_like(rows, -1), rows, scores)
     suspects = Suspects.joined([of_labels, _one_for_each_place(of_gaps[scores >= _LEAST_SCORE], results)])
     suspects = suspects[suspects.scores >= _LEAST_SCORE]

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from pycocotools.mask import decode
+from torchvision.ops import box_iou
 
 from rcnn_cli import InputError, load
 from tests.untrained import untrained
@@ -65,3 +67,16 @@ def test_predict_gives_and_draws_masks(rcnn, shapes):
     rows, (found,) = json.loads(Path("out/detections.json").read_text("utf-8")), load(model, "cpu").predict(path, 0.2)
     assert found.masks.any()
     assert np.array_equal(decode([row["segmentation"] for row in rows]).transpose(2, 0, 1), found.masks)
+
+
+@pytest.mark.parametrize("kind", ["faster", "retinanet"])
+def test_class_agnostic_nms_leaves_no_two_boxes_on_one_place(kind, shapes):
+    def most_overlap(is_agnostic):
+        overrides = {"TEST.CLASS_AGNOSTIC_NMS": is_agnostic, "TEST.NMS": 0.4}
+        [found] = load(model, "cpu", overrides=overrides).predict(shapes / "images" / "val_002.jpg", 0.0)
+        return found, box_iou(*[torch.tensor(found.boxes)] * 2).nan_to_num().triu(1).max()
+
+    model = untrained(kind, {"MODEL.CONVENTIONS": "torchvision"})
+    (by_class, before), (agnostic, after) = most_overlap(False), most_overlap(True)
+    assert after <= 0.4 < before
+    assert (agnostic.names[0], agnostic.boxes[0].tolist()) == (by_class.names[0], by_class.boxes[0].tolist())

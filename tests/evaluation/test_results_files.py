@@ -9,20 +9,11 @@ import pytest
 
 from rcnn_cli.metrics import crowded
 from rcnn_cli.weights.checkpoint import read_tensors
+from tests.results import outline, random_case, score
 from tests.scenes import BRIEF, load, numbered, save, write_set
 from tests.support import ROOT, small_coco
 
 BOXES = [[4, 6, 20, 14], [10, 20, 24, 30]]
-
-
-def score(rcnn, coco, detections, *arguments, status=0):
-    files = ["--detections", save("found.json", detections), "--data", save("truth.json", coco)]
-    return rcnn("eval", *files, "--json", "-o", "out", *arguments, status=status)
-
-
-def outline(box):
-    x, y, width, height = box
-    return [[x, y, x + width, y, x + width, y + height, x, y + height]]
 
 
 def exact_case():
@@ -31,21 +22,6 @@ def exact_case():
     for row in coco["annotations"]:
         row["segmentation"] = outline(row["bbox"])
     return coco, [row | {"score": 0.9} for row in coco["annotations"]]
-
-
-def random_case(seed, images, objects, classes):
-    """With masks, near misses, wrong classes and equal scores."""
-    rng = np.random.default_rng(seed)
-    boxes = np.concatenate([rng.integers(0, 250, (images, objects, 2)), rng.integers(8, 60, (images, objects, 2))], 2)
-    coco, detections = small_coco(boxes, (320, 320), names=[f"c{label}" for label in range(classes)]), []
-    for row in coco["annotations"]:
-        row |= {"segmentation": outline(row["bbox"]), "area": row["bbox"][2] * row["bbox"][3], "iscrowd": 0}
-        for _ in range(rng.integers(3)):
-            box = (row["bbox"] + rng.integers(-4, 8, 4)).tolist()
-            label = row["category_id"] if rng.random() < 0.6 else int(rng.integers(1, classes + 1))
-            found = {"bbox": box, "segmentation": outline(box), "category_id": label, "score": round(rng.random(), 2)}
-            detections.append(found | {"image_id": row["image_id"]})
-    return coco, detections
 
 
 @pytest.mark.parametrize(
@@ -172,9 +148,6 @@ def test_an_image_scored_in_pieces_gets_the_figures_of_the_whole(seed, rcnn, mon
     monkeypatch.setattr(crowded, "_clusters", lambda *each: pieces.append(clusters(*each)) or pieces[-1])
     parted = score(rcnn, coco, detections).json
     assert len(set(pieces[0])) > 20
-    for task in ("bbox", "segm"):
-        lost = [figures[task].pop("lost") for figures in (parted, whole)]
-        assert [each["count"] for each in lost[0].values()] == [each["count"] for each in lost[1].values()]
     assert parted == whole
 
 

@@ -15,11 +15,11 @@ from tests.support import small_coco, write_coco
 class Page(html.parser.HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.links, self.text = set(), [], ""
+        self.tags, self.links, self.text = [], [], ""
         self.feed(path.read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
+        self.tags.append(tag)
         self.links += [value for name, value in attributes if name in ("href", "src")]
 
     def handle_data(self, data):
@@ -36,7 +36,7 @@ def test_names_stay_text_in_the_page_the_pictures_and_the_terminal(rcnn):
     assert not any("\x1b" in ran.out + ran.err for ran in runs)
     assert all("[red]$x^$ 猫" in ran.out for ran in runs[:3])
     page = Page(Path("run/report.html"))
-    assert not page.tags & {"script", "img", "link"}
+    assert [tag for tag in page.tags if tag in ("script", "img", "link")] == ["script"]  # the page's own
     assert all(name in page.text for name in [*names, "<img src=x>&1.png", "Learning rate"])
     assert page.links
     assert all(link.startswith(("data:image/jpeg", "#")) for link in page.links)

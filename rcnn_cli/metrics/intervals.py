@@ -1,7 +1,8 @@
 """How much an AP, or the difference between two, owes to the chance of which images were scored.
 
-This is the bootstrap (Efron 1979): the images are drawn again with replacement, many times, and each draw is scored.
-Matching is done once, since a draw only changes how often each image counts.
+Random halves of the images are scored. They differ from the whole by as much as the whole would from other images of
+its kind (McCarthy 1969), and in simulation their intervals hold the truth more often than the bootstrap's, whose
+repeated images understate how much a rare class varies. Matching is done once, since a half only leaves images out.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from rcnn_cli.metrics.overlaps import rows_by
 
 FEWEST_IMAGES = 5  # that must show a class, or any object, for its interval to mean anything
 _DRAWS = 200
+_BIAS_OVER_ITS_GROWTH = 1 / (2**0.5 - 1)  # on halving the images, if it goes as one over their square root
 _AT_ONCE = 1_000_000  # numbers
 
 
@@ -31,10 +33,17 @@ class Resampled(NamedTuple):
         count, (whole, *draws) = int(self.images[row]), self.aps[row]
         if estimate is None or count < FEWEST_IMAGES:
             return None
-        # AP comes out too high on few images, by about as much as it does on the draws. So that end is moved out.
-        bias = float(np.nanmean(draws) - whole)
-        reach = _students_t(count - 1) * float(np.nanstd(draws, ddof=1)) * (count / (count - 1)) ** 0.5
+        # AP comes out too high on few images, and more so on half of them. So that end is moved out.
+        bias = float(np.nanmean(draws) - whole) * _BIAS_OVER_ITS_GROWTH
+        reach = _students_t(count - 1) * float(np.nanstd(draws, ddof=1))
         return {"low": estimate - max(bias, 0) - reach, "high": estimate - min(bias, 0) + reach}
+
+    def ap_interval(self, row: int, ap: float | None) -> Figures | None:
+        """`interval`, allowing for one more image that is all wrong or all right, since no half has an unseen kind."""
+        if not (ends := self.interval(row, ap)):
+            return None
+        share = 1 / (int(self.images[row]) + 1)
+        return {"low": max(ends["low"], 0) * (1 - share), "high": min(ends["high"], 1) * (1 - share) + share}
 
 
 def _students_t(freedom: int) -> float:
@@ -45,23 +54,22 @@ def _students_t(freedom: int) -> float:
 
 
 def draws_of(image_count: int) -> Array:
-    """How often each image counts in each draw, [images, 1 + draws]. They are the same for every model."""
-    rng = np.random.default_rng(0)
-    drawn = [np.bincount(rng.integers(image_count, size=image_count), minlength=image_count) for _ in range(_DRAWS)]
-    return np.stack([np.ones(image_count, int), *drawn], 1, dtype=np.uint8, casting="unsafe")
+    """Which images are in each draw, [images, 1 + draws]: all, and then random halves, the same for every model."""
+    halves = np.tile(np.arange(image_count)[:, None] % 2 == 0, _DRAWS)
+    return np.hstack([np.ones((image_count, 1), bool), np.random.default_rng(0).permuted(halves, axis=0)])
 
 
-def resample(dataset: Dataset, results: Results, matches: Sequence[Matches], weights: Array) -> Resampled:
-    """Score each draw in `weights`, from the `matches` at every IoU threshold. `results` are in rank order."""
+def resample(dataset: Dataset, results: Results, matches: Sequence[Matches], drawn: Array) -> Resampled:
+    """Score each draw in `drawn`, from the `matches` at every IoU threshold. `results` are in rank order."""
     objects, size = dataset.objects[~dataset.objects.is_crowd], len(dataset.classes) + 1
     is_right = np.stack([each.objects >= 0 for each in matches], 1) & np.stack([each.counted for each in matches], 1)
     is_ignored = np.stack([~each.counted for each in matches], 1)
-    aps, images = np.full((size, weights.shape[1]), np.nan), np.zeros(size, int)
+    aps, images = np.full((size, drawn.shape[1]), np.nan), np.zeros(size, int)
     classes = zip(rows_by(objects.labels - 1, size - 1), rows_by(results.labels - 1, size - 1))
     for row, (wanted, found) in enumerate(classes):
         if len(wanted):
-            counts = weights[objects.images[wanted]].sum(0)
-            sums = _precision_sums(weights, results.images[found], is_right[found], is_ignored[found])
+            counts = drawn[objects.images[wanted]].sum(0)
+            sums = _precision_sums(drawn, results.images[found], is_right[found], is_ignored[found])
             np.divide(sums, counts, out=aps[row], where=counts > 0)
             images[row] = len(np.unique(objects.images[wanted]))
     present = np.isfinite(aps).sum(0)
@@ -70,12 +78,12 @@ def resample(dataset: Dataset, results: Results, matches: Sequence[Matches], wei
     return Resampled(aps, images)
 
 
-def _precision_sums(weights: Array, images: Array, is_right: Array, is_ignored: Array) -> Array:
+def _precision_sums(drawn: Array, images: Array, is_right: Array, is_ignored: Array) -> Array:
     """For each draw, one class's AP times its number of objects. The flags are [detections, IoU thresholds].
 
     AP is the area under the whole curve here, of which COCO's 101 points are a sample.
     """
-    sums = np.zeros(weights.shape[1])
+    sums = np.zeros(drawn.shape[1])
     # The curve steps only at a right detection. Between those, it is enough to know how many others there were.
     steps = np.flatnonzero((is_right | is_ignored).any(1))
     if not is_right.any():
@@ -83,7 +91,7 @@ def _precision_sums(weights: Array, images: Array, is_right: Array, is_ignored: 
     images = images[: steps[-1] + 1]
     width = max(1, _AT_ONCE // max(len(images), is_right[steps].size))
     for start in range(0, len(sums), width):
-        counts = weights[:, start : start + width][images]
+        counts = drawn[:, start : start + width][images]
         seen = counts.cumsum(0, np.float32)[steps, None]
         counts = counts[steps, None].astype(np.float32)  # [steps, 1, draws]
         if is_ignored.any():
