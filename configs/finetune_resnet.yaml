@@ -14,6 +14,16 @@ PIXEL_MEANS: [123.675, 116.28, 103.53]
 PIXEL_STDS: [58.395, 57.12, 57.375]
 RESNETS:
   STRIDE_1X1: false
+KRCNN:  # and `MODEL.KEYPOINTS_ON True` is all that keypoints need
+  ROI_KEYPOINTS_HEAD: keypoint_rcnn_heads.add_roi_pose_head_v1convX
+  CONV_INIT: MSRAFill
+  ROI_XFORM_RESOLUTION: 14
+  ROI_XFORM_SAMPLING_RATIO: 2
+  USE_DECONV_OUTPUT: true
+  UP_SCALE: 2
+  HEATMAP_SIZE: 56
+  ROIS_PER_IM: 32
+  MIN_KEYPOINT_COUNT_FOR_VALID_MINIBATCH: 0
 RETINANET:
   TOWER_INIT: MSRAFill  # for `RETINANET.RETINANET_ON True`, whose usual start is too slow for a short run
 TRAIN:

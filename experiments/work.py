@@ -22,7 +22,8 @@ def take(queue):
 def scores(result):
     figures = result["metrics"]
     text = " ".join(f"{100 * figures['bbox'][name]:.1f}" for name in ("AP", "AP50", "AP75"))
-    text += f" mask {100 * figures['segm']['AP']:.1f}" if "segm" in figures else ""
+    for task, name in (("segm", "mask"), ("keypoints", "keypoints")):
+        text += f" {name} {100 * figures[task]['AP']:.1f}" if task in figures else ""
     return f"{text} | {result['seconds']:.0f} s {result['device']} {result['precision']}"
 
 

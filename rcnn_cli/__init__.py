@@ -4,6 +4,7 @@ Shapes are written with one legend throughout:
 
     B  images              A  anchors of an image      G  ground-truth slots
     R  RoIs of an image    K  classes, background (0) included
+    D  detections          J  keypoints of an object
     C  channels            H, W  height and width of the padded input (the *canvas*) or of a feature map
 
 Boxes are half-open (x1, y1, x2, y2) floats in network-input pixels unless a name says otherwise, and every pair of

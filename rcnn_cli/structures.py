@@ -49,6 +49,7 @@ class Batch(NamedTuple):
     gt_valid: Tensor = _ABSENT  # [B, G]
     gt_masks: Tensor = _ABSENT  # [B, G, S, S], each drawn over its own extent
     gt_extents: Tensor = _ABSENT  # [B, G, 4]
+    gt_keypoints: Tensor = _ABSENT  # [B, G, J, 3]: x, y, and above 0 if the point is labelled
     extras: dict[str, Tensor] = {}  # noqa: RUF012  [B, G, ...] each: further targets, from a user's `augment`
 
     def rows(self, start: int, stop: int) -> Self:
@@ -72,7 +73,8 @@ class Detections(NamedTuple):
     labels: Tensor  # [B, D], from 1
     valid: Tensor  # [B, D]
     top_score: Tensor  # [B], before any threshold, which tells how far an empty result was from finding anything
-    extras: dict[str, Tensor]  # [B, D, ...] each, from further heads; "masks" are probabilities [M, M] over the box
+    # [B, D, ...] each, from further heads: "masks" are probabilities [M, M] over the box, and "keypoints" are [J, 3].
+    extras: dict[str, Tensor]
 
     def by_image(self) -> "list[ImageDetections]":
         """Without the padding. The tensors must be on the host."""

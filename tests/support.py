@@ -40,6 +40,8 @@ NO_PYRAMID = {
     "FAST_RCNN.ROI_XFORM_SAMPLING_RATIO": 0,
 }
 MASKS = {"MODEL.MASK_ON": True}
+KEYPOINTS = {"MODEL.KEYPOINTS_ON": True, "KRCNN.NUM_KEYPOINTS": 3, "KRCNN.NAMES": ("left", "centre", "right")}
+KEYPOINTS |= {"KRCNN.FLIP_IDX": (2, 1, 0)}
 RECIPE = {"TRAIN.JITTERED_BOXES": 16, "TRAIN.GIOU_WEIGHT": 3.0, "TRAIN.SCORE_BY_IOU": True}
 FAMILY = {
     "faster": {},
@@ -58,6 +60,7 @@ FAMILY = {
     "fast_mask": MASKS | {"MODEL.FASTER_RCNN": False},
     "mask": MASKS,
     "mask_c4": NO_PYRAMID | MASKS | {"MRCNN.ROI_MASK_HEAD": "mask_rcnn_heads.mask_rcnn_fcn_head_v0upshare"},
+    "keypoint": KEYPOINTS,
     "retinanet": {
         "MODEL.FASTER_RCNN": False,
         "RETINANET.RETINANET_ON": True,
@@ -97,6 +100,10 @@ def random_example(config, seed, size=(100, 80), objects=3):
     if config.MODEL.MASK_ON:
         masks = (rng.random((objects, 4, 4)) < 0.6).repeat(MASK_SIDE // 4, 1).repeat(MASK_SIDE // 4, 2)
         example = example._replace(gt_masks=masks * np.uint8(255), gt_extents=boxes)
+    if config.MODEL.KEYPOINTS_ON:
+        shares = rng.random((objects, config.KRCNN.NUM_KEYPOINTS, 2))
+        points = boxes[:, None, :2] + shares * (boxes[:, 2:] - boxes[:, :2])[:, None]
+        example = example._replace(gt_keypoints=np.dstack([points, shares[..., 0] > 0.2]).astype("f"))
     return example._replace(proposals=random_boxes(rng, 40, *size)) if config.stored_proposals else example
 
 

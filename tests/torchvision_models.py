@@ -18,7 +18,8 @@ def their_model(kind, depth, classes=5, **options):
         low, high = (0.3, 0.9) if name.endswith("weight") else (0.7, 1.3) if name.endswith("var") else (-0.2, 0.2)
         buffer.uniform_(low, high)
     backbone = detection.backbone_utils._resnet_fpn_extractor(body, 3, **levels)
-    origin = {"faster": detection.FasterRCNN, "mask": detection.MaskRCNN, "retinanet": detection.RetinaNet}[kind]
+    origin = {"faster": detection.FasterRCNN, "mask": detection.MaskRCNN, "retinanet": detection.RetinaNet}
+    origin = (origin | {"keypoint": detection.KeypointRCNN})[kind]
     if kind == "retinanet":
         options = {"detections_per_img": 100} | options
     model = origin(backbone, classes, min_size=SIZES["TEST.SCALE"], max_size=SIZES["TEST.MAX_SIZE"], **options)

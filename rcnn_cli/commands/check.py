@@ -20,8 +20,8 @@ def check(
 ) -> None:
     """Run the data checks of train alone, and summarise the data.
 
-    It also draws some images with their boxes, and under MODEL.MASK_ON True their masks. The counts for
-    training are of what would be trained on.
+    It also draws some images with their boxes, and under MODEL.MASK_ON or MODEL.KEYPOINTS_ON their masks or
+    keypoints. The counts for training are of what would be trained on.
 
     \b
     Example:

@@ -80,14 +80,23 @@ Precision = Annotated[
         help="auto is bf16 or fp16 on a GPU. For a CPU, see TRAIN.BF16_ON_CPU.",
     ),
 ]
+Tile = Annotated[
+    int | None,
+    Option(
+        "--tile",
+        min=0,
+        metavar="PIXELS",
+        help="Work on overlapping tiles of this side, for small objects in large pictures; 0 for none.",
+    ),
+]
 Plain = Annotated[bool, Option("--plain", help="Use plain PyTorch: no custom kernels, no graphs.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def settings_of(overrides: Sequence[str] | None) -> "Settings":
+def settings_of(overrides: Sequence[str] | None, tile: int | None = None) -> "Settings":
     from rcnn_cli.config.parse import read_overrides
 
-    return read_overrides(overrides or ())
+    return read_overrides([*(overrides or ()), *([] if tile is None else [f"TILE={tile}"])])
 
 
 def request_of(cfg: str | None, overrides: Sequence[str] | None, options: "Settings | None" = None) -> "Request":

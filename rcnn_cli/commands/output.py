@@ -50,7 +50,8 @@ def print_scores(figures: dict[str, Any]) -> None:
         if these["threshold"] is not None:
             which = "the suggested" if these["threshold"] == these.get("best_threshold", these["threshold"]) else "a"
             say(f"Precision and recall are at {which} score threshold of {these['threshold']:.2f}.")
-            say(costs(these["lost"]))
+        if lost := costs(these["lost"]):
+            say(lost)
         if interval := these.get("interval"):  # a finished run of an earlier version has none
             say(f"With other images of this kind, AP would likely be from {span(interval)} (95% interval).")
         say()

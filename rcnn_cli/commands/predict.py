@@ -28,6 +28,7 @@ def predict(
         Option(metavar="|".join(o.Formats), help="Also write the detections as a data set, to be corrected by hand."),
     ] = None,
     cfg: o.ModelCfg = None,
+    tile: o.Tile = None,
     output: o.Output = None,
     device: o.Device = "auto",
     precision: o.Precision = o.Precisions.AUTO,
@@ -52,7 +53,7 @@ def predict(
     sources, overrides = o.split_overrides(words)
     if len(sources) < 2:
         raise InputError("Give a model, and then at least one image or folder.")
-    request = o.request_of(cfg, overrides)
+    request = api.request_of(cfg, o.settings_of(overrides, tile))
     with results_folder(output, request.build().OUTPUT_DIR, "predict", [DETECTIONS]) as folder:
         pages = find_pages(sources[1:])
         names = picture_names(pages, folder) if pictures else []

@@ -18,6 +18,7 @@ def train(
     val: o.Val = None,
     images: o.Images = None,
     exif: o.Exif = None,
+    tile: o.Tile = None,
     output: o.Output = None,
     device: o.Device = "auto",
     precision: o.Precision = o.Precisions.AUTO,
@@ -38,7 +39,7 @@ def train(
       rcnn train --cfg finetune_small --data my_data SOLVER.EPOCHS 20
       rcnn train --data my_polygons MODEL.MASK_ON True
     """
-    settings = o.settings_of(overrides)
+    settings = o.settings_of(overrides, tile)
     try:
         run = api.train(
             data,

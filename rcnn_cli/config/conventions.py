@@ -26,6 +26,13 @@ class RetinaConventions(Struct, frozen=True, kw_only=True):
     clips_before_nms: bool  # detections are cut to the image before NMS; otherwise after it
 
 
+class KeypointConventions(Struct, frozen=True, kw_only=True):
+    whole: bool  # a labelled point is truncated to whole pixels
+    shift: float  # added to a labelled point, and taken from a found one
+    fading_edges: bool  # a heatmap is upsampled as if zeros lay around it; otherwise as if its edge went on
+    found_in_input_pixels: bool  # a found point lies on the resized image's grid; otherwise on the original's
+
+
 class Conventions(Struct, frozen=True, kw_only=True):
     # Detectron's corners are inclusive, so its widths are x2 - x1 + 1. Boxes here are half-open under all conventions;
     # `offset` is what to take from x2 and y2 for the few operations that do not commute with that shift.
@@ -54,6 +61,7 @@ class Conventions(Struct, frozen=True, kw_only=True):
 
     masks_by_outline: bool  # an RoI learns the mask whose extent it overlaps most; otherwise that of its own object
     paste_on_pixels: bool  # a predicted mask is stretched between whole pixels; otherwise sampled where it lies
+    keypoints: KeypointConventions
     retina: RetinaConventions
 
     torch_head_init: bool  # the box head starts as torch.nn.Linear does
@@ -101,6 +109,7 @@ CONVENTIONS = {
         aligned_pooling=False,
         masks_by_outline=True,
         paste_on_pixels=True,
+        keypoints=KeypointConventions(whole=True, shift=0, fading_edges=True, found_in_input_pixels=False),
         retina=RetinaConventions(
             anchors_by_size=True,
             whole_sizes=False,
@@ -138,6 +147,7 @@ CONVENTIONS = {
         aligned_pooling=True,
         masks_by_outline=False,
         paste_on_pixels=False,
+        keypoints=KeypointConventions(whole=False, shift=0.5, fading_edges=False, found_in_input_pixels=True),
         retina=RetinaConventions(
             anchors_by_size=True,
             whole_sizes=False,
@@ -181,6 +191,7 @@ CONVENTIONS = {
         aligned_pooling=False,
         masks_by_outline=False,
         paste_on_pixels=True,
+        keypoints=KeypointConventions(whole=False, shift=0, fading_edges=False, found_in_input_pixels=True),
         retina=RetinaConventions(
             anchors_by_size=False,
             whole_sizes=True,

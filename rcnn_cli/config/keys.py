@@ -49,13 +49,7 @@ def _annotations(section: type[Section]) -> dict[str, Any]:
     return {field.name: field.type for field in msgspec.structs.fields(section)}
 
 
-def _unread_key(name: str, default: object) -> Key:
-    if default == ():
-        return Key(tuple[int, ...] if name.endswith("SCALES") else tuple[float, ...], default)
-    return Key(type(default), default)
-
-
-KEYS = dict(_leaves(Config())) | {name: _unread_key(name, default) for name, default in UNREAD.items()}
+KEYS = dict(_leaves(Config())) | {name: Key(type(default), default) for name, default in UNREAD.items()}
 SECTIONS = {key.rpartition(".")[0] for key in KEYS} - {""}
 NO_AUGMENTATION = {name: key.default for name, key in KEYS.items() if name.startswith("AUGMENT.")}
 

@@ -10,6 +10,7 @@ from rcnn_cli.config.fields import (
     Few,
     FewOrNone,
     Fraction,
+    Natural,
     NonNegative,
     Overlap,
     Pixels,
@@ -37,6 +38,7 @@ class ModelConfig(Section, frozen=True):
     FASTER_RCNN: Annotated[bool, about("Train the RPN and the box head together.")] = False
     RPN_ONLY: Annotated[bool, about("Train the RPN alone. With neither of these, the model is Fast R-CNN.")] = False
     MASK_ON: Annotated[bool, about("Add a mask head.")] = False
+    KEYPOINTS_ON: Annotated[bool, about("Add a keypoint head.")] = False
     NUM_CLASSES: Annotated[int, about("Classes, background included. The data decides it.")] = -1
     BBOX_REG_WEIGHTS: Annotated[
         tuple[Positive, Positive, Positive, Positive], about("Factors on the box head's x, y, width and height deltas.")
@@ -142,6 +144,39 @@ class MaskHeadConfig(Section, frozen=True):
     CLS_SPECIFIC_MASK: Annotated[bool, about("Predict a mask for each class.")] = True
     THRESH_BINARIZE: Annotated[Fraction, about("A pixel above this probability belongs to the mask.")] = 0.5
     WEIGHT_LOSS_MASK: Annotated[NonNegative, about("Factor on the mask loss.")] = 1.0
+
+
+class KeypointHeadConfig(Section, frozen=True):
+    ROI_KEYPOINTS_HEAD: Annotated[str, about("`keypoint_rcnn_heads.add_roi_pose_head_v1convX`.")] = ""
+    NUM_KEYPOINTS: Annotated[int, Meta(ge=-1, le=1024), about("Points an object. The data decides it.")] = -1
+    NAMES: Annotated[tuple[str, ...], about("Their names. The data decides them.")] = ()
+    FLIP_IDX: Annotated[
+        tuple[Natural, ...], about("The place of each one's twin in a mirror. If empty, the data decides.")
+    ] = ()
+    SKELETON: Annotated[tuple[tuple[Natural, Natural], ...], about("The places of the pairs that pictures join.")] = ()
+    OKS_SIGMAS: Annotated[
+        tuple[Positive, ...],
+        about("How far a point may be off, for each or for all. If empty, COCO's for its 17, and otherwise 0.067."),
+    ] = ()
+    ROI_XFORM_METHOD: Annotated[str, about("`RoIAlign`.")] = "RoIAlign"
+    ROI_XFORM_RESOLUTION: Annotated[Few, about("Bins along each side of a pooled RoI.")] = 7
+    ROI_XFORM_SAMPLING_RATIO: Annotated[FewOrNone, about("Samples along each side of a bin; 0 for one a cell.")] = 0
+    NUM_STACKED_CONVS: Annotated[Few, about("Convolutions of the head.")] = 8
+    CONV_HEAD_DIM: Annotated[Channels, about("Their channels.")] = 256
+    CONV_HEAD_KERNEL: Annotated[Literal[1, 3, 5, 7], about("Their side.")] = 3
+    CONV_INIT: Annotated[Literal["GaussianFill", "MSRAFill"], about("How they start.")] = "GaussianFill"
+    USE_DECONV_OUTPUT: Annotated[bool, about("The last layer doubles the map's sides.")] = False
+    UP_SCALE: Annotated[int, Meta(le=16), about("Above 1, the map is then enlarged bilinearly by this.")] = -1
+    HEATMAP_SIZE: Annotated[int, Meta(le=512), about("Cells along each side of the map that those give.")] = -1
+    INFERENCE_MIN_SIZE: Annotated[Natural, about("A map is searched at the size of its box, or at least this.")] = 0
+    ROIS_PER_IM: Annotated[Natural, about("RoIs that the head learns from; 0 for the box head's foreground.")] = 0
+    LOSS_WEIGHT: Annotated[NonNegative, about("Factor on the keypoint loss.")] = 1.0
+    NORMALIZE_BY_VISIBLE_KEYPOINTS: Annotated[
+        bool, about("Divide it by the labelled points, and not by the most that there could be.")
+    ] = True
+    MIN_KEYPOINT_COUNT_FOR_VALID_MINIBATCH: Annotated[
+        Natural, about("A group whose RoIs hold no more points than this learns none.")
+    ] = 20
 
 
 class RetinaNetConfig(Section, frozen=True):

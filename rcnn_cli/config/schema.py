@@ -23,6 +23,7 @@ from rcnn_cli.config.model_schema import (
     BoxHeadConfig,
     FpnConfig,
     GroupNormConfig,
+    KeypointHeadConfig,
     MaskHeadConfig,
     ModelConfig,
     ResNetConfig,
@@ -48,6 +49,36 @@ class BoxVoteConfig(Section, frozen=True):
         about("How the voters' scores combine; `ID` keeps the detection's own."),
     ] = "ID"
     SCORING_METHOD_BETA: Annotated[Positive, about("The exponent or temperature of the last three.")] = 1.0
+
+
+class ViewsConfig(Section, frozen=True):
+    """The views of an image that test-time augmentation adds to the usual one."""
+
+    ENABLED: Annotated[bool, about("Merge what the head finds in several views of each image.")] = False
+    H_FLIP: Annotated[bool, about("One is its mirror.")] = False
+    SCALES: Annotated[tuple[Pixels, ...], about("One for each of these shorter sides.")] = ()
+    MAX_SIZE: Annotated[Pixels, about("Cap on their longer side.")] = 4000
+    SCALE_H_FLIP: Annotated[bool, about("And the mirror of each.")] = False
+    ASPECT_RATIOS: Annotated[tuple[Zoom, ...], about("One for each of these factors on its width.")] = ()
+    ASPECT_RATIO_H_FLIP: Annotated[bool, about("And the mirror of each.")] = False
+
+
+class BoxViewsConfig(ViewsConfig, frozen=True):
+    SCORE_HEUR: Annotated[
+        Literal["UNION", "AVG", "ID"],
+        about("Pool the views' RoIs or, for stored proposals, take the mean or the usual."),
+    ] = "UNION"
+    COORD_HEUR: Annotated[Literal["UNION", "AVG", "ID"], about("The same, for their boxes.")] = "UNION"
+
+
+class MaskViewsConfig(ViewsConfig, frozen=True):
+    HEUR: Annotated[Literal["SOFT_AVG", "SOFT_MAX", "LOGIT_AVG"], about("How their masks merge.")] = "SOFT_AVG"
+
+
+class KeypointViewsConfig(ViewsConfig, frozen=True):
+    HEUR: Annotated[Literal["HM_AVG", "HM_MAX"], about("How their heatmaps merge.")] = "HM_AVG"
+    SCALE_SIZE_DEP: Annotated[bool, about("A large object skips the larger views, and others the smaller.")] = False
+    AREA_TH: Annotated[Natural, about("The area from which an object is large.")] = 180**2
 
 
 class TrainConfig(Section, frozen=True):
@@ -149,6 +180,9 @@ class TestConfig(Section, frozen=True):
 
     SOFT_NMS: SoftNmsConfig = SoftNmsConfig()
     BBOX_VOTE: BoxVoteConfig = BoxVoteConfig()
+    BBOX_AUG: BoxViewsConfig = BoxViewsConfig()
+    MASK_AUG: MaskViewsConfig = MaskViewsConfig()
+    KPS_AUG: KeypointViewsConfig = KeypointViewsConfig()
 
     PROPOSAL_FILES: Annotated[tuple[str, ...], about("Fast R-CNN's proposals, a file for each of `DATASETS`.")] = ()
     PROPOSAL_LIMIT: Annotated[int, about("Stored proposals used an image; 0 for all.")] = 2000
@@ -216,6 +250,16 @@ class Config(Section, frozen=True):
         tuple[float, ...],
         about("The levels of a 16-bit or float picture that become 0 and 255. If empty, the training data decides."),
     ] = ()
+    TILE: Annotated[
+        int,
+        Meta(ge=-1, le=MOST_PIXELS),
+        about("Train and detect on tiles of this side, as `--tile`; 0 for none. At -1, `FIT.OBJECT_SIDE` may choose."),
+    ] = -1
+    TRAINED_SIZE: Annotated[
+        tuple[Count, ...],
+        Meta(max_length=2),
+        about("The shorter and the longer side of a usual training picture, or tile. The data decides it."),
+    ] = ()
     FIT_LIMITS: Annotated[bool, about("Raise the limits on proposals, RoIs and detections to suit the data.")] = False
     TENSORBOARD: Annotated[bool, about("Also log to TensorBoard, which the `tensorboard` extra installs.")] = False
     BBOX_XFORM_CLIP: Annotated[Positive, about("Cap on a predicted log of width or height.")] = math.log(1000 / 16)
@@ -236,6 +280,7 @@ class Config(Section, frozen=True):
     RPN: RpnConfig = RpnConfig()
     FAST_RCNN: BoxHeadConfig = BoxHeadConfig()
     MRCNN: MaskHeadConfig = MaskHeadConfig()
+    KRCNN: KeypointHeadConfig = KeypointHeadConfig()
     RETINANET: RetinaNetConfig = RetinaNetConfig()
     TRAIN: TrainConfig = TrainConfig()
     AUGMENT: AugmentConfig = AugmentConfig()
@@ -258,6 +303,10 @@ class Config(Section, frozen=True):
     def stored_proposals(self) -> bool:
         """Fast R-CNN: the model has no anchors, and its RoIs come from a file."""
         return not (self.RPN.RPN_ON or self.RETINANET.RETINANET_ON)
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.TILE > 0
 
     @property
     def pad_multiple(self) -> int:

@@ -3,20 +3,17 @@
 from rcnn_cli.config.architectures import ANCHOR_KEYS, BOX_HEADS, MASK_HEADS, anchor_kind, body_of, has_box_head
 from rcnn_cli.config.keys import KEYS, Settings, flatten
 from rcnn_cli.config.schema import Config
+from rcnn_cli.config.skeletons import is_mirroring, oks_sigmas
 from rcnn_cli.messages import InputError, log
 
 Supported = dict[str, tuple[object, ...]]
 
 # Each table gives the values that its keys may have. Any other would change the result in a way that is not built.
-_EVERYWHERE: Supported = {
-    "MODEL.KEYPOINTS_ON": (False,),
-    "TEST.BBOX_AUG.ENABLED": (False,),
-    "TEST.MASK_AUG.ENABLED": (False,),
-    "TEST.KPS_AUG.ENABLED": (False,),
-}
-_MODEL_TYPES = ("generalized_rcnn", "retinanet", "rpn", "fast_rcnn", "faster_rcnn", "mask_rcnn", "")
+_MODEL_TYPES = ("generalized_rcnn", "retinanet", "rpn", "fast_rcnn", "faster_rcnn", "mask_rcnn", "keypoint_rcnn", "")
 _WITHOUT_ROIS: Supported = {
     "MODEL.MASK_ON": (False,),
+    "MODEL.KEYPOINTS_ON": (False,),
+    "TEST.BBOX_AUG.ENABLED": (False,),
     "TEST.SOFT_NMS.ENABLED": (False,),
     "TEST.BBOX_VOTE.ENABLED": (False,),
 }
@@ -33,6 +30,16 @@ _MASK_HEAD: Supported = {
     "MRCNN.UPSAMPLE_RATIO": (1,),
     "MRCNN.USE_FC_OUTPUT": (False,),
 }
+_KEYPOINT_HEAD: Supported = {
+    "KRCNN.ROI_KEYPOINTS_HEAD": ("keypoint_rcnn_heads.add_roi_pose_head_v1convX",),
+    "KRCNN.ROI_XFORM_METHOD": ("RoIAlign",),
+    "KRCNN.USE_DECONV": (False,),
+    "KRCNN.DECONV_KERNEL": (4,),
+    "KRCNN.NMS_OKS": (False,),
+    "KRCNN.KEYPOINT_CONFIDENCE": ("bbox",),
+}
+MIRRORING = ("TRAIN.USE_FLIPPED", "AUGMENT.VERTICAL_FLIPS", "AUGMENT.QUARTER_TURNS")
+_LEAST_TILE = 32
 _ASCENDING = [
     ("FPN.RPN_MIN_LEVEL", "FPN.RPN_MAX_LEVEL"),
     ("FPN.ROI_MIN_LEVEL", "FPN.ROI_MAX_LEVEL"),
@@ -45,7 +52,6 @@ _ASCENDING = [
 def check_consistency(config: Config) -> None:
     settings = flatten(config)
     solver = config.SOLVER
-    _require(settings, _EVERYWHERE)
     for low, high in _ASCENDING:
         if settings[low] > settings[high]:
             raise InputError(f"{low} ({settings[low]}) must not be above {high} ({settings[high]}).")
@@ -61,6 +67,8 @@ def check_consistency(config: Config) -> None:
             raise InputError(f"{name} must be the least and then the most, but it is {settings[name]}.")
     if (levels := config.PIXEL_RANGE) and not (len(levels) == 2 and levels[0] < levels[1]):
         raise InputError(f"PIXEL_RANGE must be a low level and a higher one, as in (0, 4095), but it is {levels}.")
+    if 0 < config.TILE < _LEAST_TILE or len(config.TRAINED_SIZE) == 1:
+        raise InputError(f"A tile (--tile, TILE) needs a side of {_LEAST_TILE} or more, and TRAINED_SIZE two sides.")
     if (config.GROUP_NORM.NUM_GROUPS > 0) == (config.GROUP_NORM.DIM_PER_GP > 0):
         raise InputError("One of GROUP_NORM.NUM_GROUPS and GROUP_NORM.DIM_PER_GP must be above 0, and the other -1.")
 
@@ -89,6 +97,11 @@ def require_model(config: Config) -> None:
     _require_body(config, settings)
     if has_box_head(config):
         _require_heads(config, settings)
+        _require_views(config, settings)
+    if config.MODEL.KEYPOINTS_ON:
+        _require_keypoint_head(config, settings)
+    if config.stored_proposals:
+        _require(settings, {"TILE": (0, -1)}, " with stored proposals")
 
 
 def _require_body(config: Config, settings: Settings) -> None:
@@ -138,6 +151,35 @@ def _require_heads(config: Config, settings: Settings) -> None:
             raise InputError(f"MRCNN.ROI_MASK_HEAD {config.MRCNN.ROI_MASK_HEAD} needs a res5 FAST_RCNN.ROI_BOX_HEAD.")
         side = 7
     _require(settings, {"MRCNN.RESOLUTION": (2 * side,)}, " with this head and MRCNN.ROI_XFORM_RESOLUTION")
+
+
+def _require_keypoint_head(config: Config, settings: Settings) -> None:
+    options = config.KRCNN
+    _require(settings, _KEYPOINT_HEAD)
+    side = options.ROI_XFORM_RESOLUTION * (1 + options.USE_DECONV_OUTPUT) * max(1, options.UP_SCALE)
+    _require(settings, {"KRCNN.HEATMAP_SIZE": (side,)}, " with these KRCNN.ROI_XFORM_RESOLUTION and upsamplings")
+    if not options.NAMES:  # the data has yet to be read
+        return
+    count = options.NUM_KEYPOINTS
+    if len(options.NAMES) != count or any(max(line) >= count for line in options.SKELETON):
+        raise InputError(f"KRCNN.NAMES and KRCNN.SKELETON must be of the model's {count} keypoints.")
+    if options.FLIP_IDX and not is_mirroring(options.FLIP_IDX, count):
+        raise InputError(f"KRCNN.FLIP_IDX needs the place, from 0, of the twin of each of the {count} keypoints.")
+    oks_sigmas(options.OKS_SIGMAS, options.NAMES)
+    if config.TEST.KPS_AUG.ENABLED and not options.FLIP_IDX:
+        flips = [f"TEST.KPS_AUG.{name}" for name in ("H_FLIP", "SCALE_H_FLIP", "ASPECT_RATIO_H_FLIP")]
+        _require(settings, dict.fromkeys(flips, (False,)), " while KRCNN.FLIP_IDX is empty")
+
+
+def _require_views(config: Config, settings: Settings) -> None:
+    """Detectron refuses the same. Each view has its own proposals, unless they are stored, so none pair up."""
+    if config.TEST.BBOX_AUG.ENABLED:
+        _require(settings, {"TEST.BBOX_AUG.SCALE_SIZE_DEP": (False,)})
+        heuristics = ("TEST.BBOX_AUG.SCORE_HEUR", "TEST.BBOX_AUG.COORD_HEUR")
+        if not config.stored_proposals or any(settings[name] == "UNION" for name in heuristics):
+            _require(settings, dict.fromkeys(heuristics, ("UNION",)), " with an RPN, or beside UNION")
+    if config.TEST.MASK_AUG.ENABLED:
+        _require(settings, {"TEST.MASK_AUG.SCALE_SIZE_DEP": (False,)})
 
 
 def _require(settings: Settings, supported: Supported, where: str = "") -> None:

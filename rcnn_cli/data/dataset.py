@@ -8,10 +8,13 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rcnn_cli.messages import InputError, first_few
 
 Array = NDArray[Any]
 Id = int | float | str
@@ -119,9 +122,20 @@ class Objects(Table):
     masks: Ragged  # the `segmentation` as JSON bytes, if masks were asked for
     is_difficult: Array  # as in Pascal VOC: trained on, but neither right nor wrong in scoring
     places: Array  # in the file's list of annotations
+    keypoints: (
+        Array  # [N, J, 3]: x and y as the boxes have them, and 0 if unlabelled; J is 0 unless they were asked for
+    )
 
     def __len__(self) -> int:
         return len(self.ids)
+
+
+class Skeleton(NamedTuple):
+    """What a data set says of its keypoints."""
+
+    names: tuple[str, ...] = ()  # or their numbers from 0
+    flip_idx: tuple[int, ...] = ()  # the place of each one's twin in a mirror; empty if that is not known
+    lines: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -132,6 +146,8 @@ class Dataset:
     images: Images
     objects: Objects
     frequencies: dict[str, str] = field(default_factory=dict)  # LVIS's `r`, `c` or `f` for each class
+    skeleton: Skeleton = Skeleton()  # noqa: RUF009
+    decoded_folder: Path | None = None  # where a run keeps its large pictures; see loading/regions.py
 
     @property
     def source(self) -> str:
@@ -176,6 +192,19 @@ class Dataset:
             frequencies={new.get(name, name): kind for name, kind in self.frequencies.items()},
         )
 
+    def with_skeleton(self, other: Skeleton, owner: str) -> Self:
+        """Reorder the keypoints to follow those of `owner`: by name, or by place if either has only numbers."""
+        ours, theirs = self.skeleton.names, other.names
+        if not len(self.objects):
+            return replace(self, skeleton=other, objects=replace(self.objects, keypoints=np.zeros((0, len(theirs), 3))))
+        by_place = ours == theirs or tuple(map(str, range(len(ours)))) in (ours, theirs)
+        if len(ours) != len(theirs) or not (by_place or sorted(ours) == sorted(theirs)):
+            raise InputError(
+                f"{self.source} has the keypoints {first_few(ours, 20)}, but {owner} has {first_few(theirs, 20)}."
+            )
+        points = self.objects.keypoints if by_place else self.objects.keypoints[:, list(map(ours.index, theirs))]
+        return replace(self, skeleton=other, objects=replace(self.objects, keypoints=points))
+
     def category_ids(self) -> dict[str, Id]:
         """Map each class name to its category id in the annotation file: the first, if several share the name."""
         return {name: id for id, name in reversed(self.categories)}
@@ -204,7 +233,7 @@ def union(datasets: Sequence[Dataset]) -> Dataset:
         return datasets[0]
     classes = tuple(dict.fromkeys(name for dataset in datasets for name in dataset.classes))
     starts = np.cumsum([0, *(len(dataset.images) for dataset in datasets)])
-    parts = [dataset.with_classes(classes) for dataset in datasets]
+    parts = [each.with_classes(classes).with_skeleton(datasets[0].skeleton, datasets[0].source) for each in datasets]
     objects = [replace(part.objects, images=part.objects.images + start) for part, start in zip(parts, starts)]
     return Dataset(
         files=tuple(file for dataset in datasets for file in dataset.files),
@@ -213,4 +242,5 @@ def union(datasets: Sequence[Dataset]) -> Dataset:
         images=Images.joined([part.images for part in parts]),
         objects=Objects.joined(objects),
         frequencies={name: kind for part in parts for name, kind in part.frequencies.items()},
+        skeleton=datasets[0].skeleton,
     )

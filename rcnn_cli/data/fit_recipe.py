@@ -1,4 +1,4 @@
-"""The picture size, the crop and the anchors that suit a data set's objects. The config's FIT section asks for them."""
+"""The picture size, tiles, crop and anchors that suit the objects. The config's FIT section asks for them."""
 
 import math
 
@@ -9,13 +9,14 @@ from rcnn_cli.config.keys import Settings
 from rcnn_cli.config.merge import updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.loading.transforms import resize_transform
+from rcnn_cli.data.loading.transforms import training_resize
 from rcnn_cli.messages import log
 
 _STEP = 32  # pixels; a canvas is padded to a multiple of this anyway
 _SMALL, _LARGE = 0.25, 0.9  # the quantiles of size that count as a small object and as a large one
 _RAREST = 0.01  # a class with a smaller share of the objects has no say
 _ROOM = 1.25  # a crop's side, over a large object's
+_WORTH_TILES = 1.4  # tiles must make the objects this many times as large
 _ANCHOR_STRIDES = (2, 6)  # the least and the most that the finest anchor spans
 
 
@@ -26,8 +27,16 @@ def with_fitted_recipe(config: Config, train: Dataset) -> Config:
     if not len(train.objects):
         return config
     scale = max(config.TRAIN.SCALES)
-    if fit.OBJECT_SIDE:
-        small = _small_size(_sides(train, fit.SCALES[1], config), train.objects.labels, _SMALL)
+    if fit.OBJECT_SIDE and config.TILE < 0 and needs_tiles(train, fit.SCALES[1], fit.OBJECT_SIDE / 2, config):
+        scale = fit.SCALES[1]
+        log.info(
+            f"Resizing whole pictures would leave their small objects {small_size(train, scale, config):.0f} pixels "
+            f"wide. So this model learns and detects on tiles of {scale} pixels, at the pictures' own scale."
+        )
+        chosen |= {"TILE": scale, "TRAIN.SCALES": (scale,), "TEST.SCALE": scale}
+        config = updated(config, {"TILE": scale})
+    elif fit.OBJECT_SIDE:
+        small = small_size(train, fit.SCALES[1], config)
         scale = int(np.clip(_STEP * round(fit.SCALES[1] * fit.OBJECT_SIDE / max(small, 1) / _STEP), *fit.SCALES))
         chosen |= {"TRAIN.SCALES": (scale,), "TEST.SCALE": scale}
     sides = _sides(train, scale, config)
@@ -41,9 +50,23 @@ def with_fitted_recipe(config: Config, train: Dataset) -> Config:
     return updated(config, chosen | {"TRAIN.MAX_SIZE": config.TRAIN.MAX_SIZE, "TEST.MAX_SIZE": config.TEST.MAX_SIZE})
 
 
+def small_size(train: Dataset, scale: int, config: Config) -> float:
+    """The side of a small object, once its image is resized to a shorter side of `scale`."""
+    return _small_size(_sides(train, scale, config), train.objects.labels, _SMALL)
+
+
+def needs_tiles(train: Dataset, scale: int, least_side: float, config: Config) -> bool:
+    """Return True if resizing leaves the small objects under `least_side`, and well under their own size."""
+    as_they_are = updated(config, {"TILE": scale, "TRAINED_SIZE": ()}) if scale >= _STEP else config
+    resized = small_size(train, scale, config)
+    return not config.stored_proposals and resized < min(
+        least_side, small_size(train, scale, as_they_are) / _WORTH_TILES
+    )
+
+
 def _sides(train: Dataset, scale: int, config: Config) -> Array:
     """The width and height [N, 2] of each object, once its image is resized to a shorter side of `scale`."""
-    resize = resize_transform(train.images.sizes, scale, config.TRAIN.MAX_SIZE, config.conventions.resize)
+    resize = training_resize(train.images.sizes, scale, config)
     sides: Array = train.objects.boxes_xywh[:, 2:] * (train.images.box_scales * resize.scale)[train.objects.images]
     return sides.clip(min=1e-3)
 

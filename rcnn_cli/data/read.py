@@ -25,7 +25,8 @@ def read_checked(
     section = config.TRAIN if role == "TRAIN" else config.TEST
     source = source_of(section.DATASETS[index], config, role)
     with_masks = config.MODEL.MASK_ON and images == "needed"
-    dataset = read_annotations(source, config.EXIF, findings, with_masks, literal)
+    with_points = config.MODEL.KEYPOINTS_ON and images == "needed"
+    dataset = read_annotations(source, config.EXIF, findings, with_masks, literal, with_points)
     if config.stored_proposals and images == "needed":
         if len(section.PROPOSAL_FILES) != len(section.DATASETS):
             raise InputError(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.loading.transforms import Transform, padded, resize_transform
+from rcnn_cli.data.loading.transforms import Transform, padded, training_resize
 from rcnn_cli.model.anchors import Anchors
 from rcnn_cli.model.build import anchor_grid, anchor_rules
 from rcnn_cli.model.rpn.targets import label_anchors
@@ -48,7 +48,7 @@ class Coverage(NamedTuple):
 def training_fits(dataset: Dataset, config: Config) -> Transform:
     """Return each image's resize transform for training. With several `TRAIN.SCALES`, the images take them in turn."""
     scales = np.resize(config.TRAIN.SCALES, len(dataset.images))
-    return resize_transform(dataset.images.sizes, scales, config.TRAIN.MAX_SIZE, config.conventions.resize)
+    return training_resize(dataset.images.sizes, scales, config)
 
 
 def resized_boxes(dataset: Dataset, config: Config) -> Boxes:

@@ -28,6 +28,7 @@ def describe_data(dataset: Dataset, config: Config) -> dict[str, Any]:
         "boxes": int(by_class.sum()),
         "crowd": int(objects.is_crowd.sum()),
         "difficult": int(objects.is_difficult.sum()),
+        "keypoints": list(dataset.skeleton.names),
         "classes": list(dataset.classes),
         "boxes_by_class": dict(zip(dataset.classes, by_class.tolist())),
         "boxes_by_size": dict(zip(SIZES, by_size.tolist())),
@@ -60,6 +61,8 @@ def _annotated(dataset: Dataset, image: int) -> Image.Image:
         mask, extent = small_mask(parse_mask(objects.masks.row(row)))
         extent = extent * np.tile(images.box_scales[image], 2)
         drawing.mask(mask > 127, class_colour(objects.labels[row]), extent.tolist())
+    for points in objects.keypoints[:_MOST_DRAWN]:
+        drawing.skeleton(points[:, :2] * images.box_scales[image], points[:, 2] > 0, dataset.skeleton.lines)
     boxes = images.corners(objects.boxes_xywh, image)
     rows = zip(boxes[:_MOST_DRAWN].tolist(), objects.labels.tolist(), objects.is_crowd)
     drawing.labelled_boxes(

@@ -17,6 +17,7 @@ from rcnn_cli.data.loading.sampler import BatchSpec
 from rcnn_cli.model.anchors import Anchors
 from rcnn_cli.model.build import anchor_levels
 from rcnn_cli.model.retinanet import RetinaTargets
+from rcnn_cli.model.roi_heads.keypoint_head import KeypointTargets
 from rcnn_cli.model.roi_heads.mask_head import MaskTargets
 from rcnn_cli.model.roi_heads.targets import RoiTargets
 from rcnn_cli.model.rpn.targets import RpnTargets
@@ -133,7 +134,7 @@ def proposal_blobs(proposals: Proposals, config: Config) -> Blobs:
     return {"rpn_rois": rois.numpy(), "rpn_roi_probs": scores.numpy()}
 
 
-def head_blobs(sampled: RoiTargets, masks: MaskTargets | None, config: Config) -> Blobs:
+def head_blobs(sampled: RoiTargets, masks: MaskTargets | None, points: KeypointTargets | None, config: Config) -> Blobs:
     valid = sampled.valid
     columns = 2 if config.MODEL.CLS_AGNOSTIC_BBOX_REG else config.MODEL.NUM_CLASSES
     column = sampled.box_labels[valid].clamp(max=columns - 1)[:, None]
@@ -153,6 +154,9 @@ def head_blobs(sampled: RoiTargets, masks: MaskTargets | None, config: Config) -
         sent[:, 0] |= ~sent.any(1) & valid[:, 0]
         blobs |= _mask_blobs(masks, sent, valid, config)
         pooled["mask_rois"] = masks.rois[sent]
+    if points is not None:
+        blobs |= _keypoint_blobs(points, config)
+        pooled["keypoint_rois"] = points.rois[points.valid]
     for name, rois in pooled.items() if config.FPN.FPN_ON and config.FPN.MULTILEVEL_ROIS else ():
         levels = roi_levels(rois, config.FPN)
         blobs |= {
@@ -171,4 +175,15 @@ def _mask_blobs(masks: MaskTargets, sent: Tensor, sampled: Tensor, config: Confi
         "mask_rois": _rows(masks.rois, sent, config),
         "roi_has_mask_int32": has_mask[sampled].int(),
         "masks_int32": torch.where(is_own[..., None], masks.masks[sent].flatten(1)[:, None].int(), -1).flatten(1),
+    }
+
+
+def _keypoint_blobs(points: KeypointTargets, config: Config) -> dict[str, Tensor]:
+    train, weights = config.TRAIN, points.counted[points.valid].float().view(-1, 1)
+    most = train.IMS_PER_BATCH * train.BATCH_SIZE_PER_IM * train.FG_FRACTION * config.KRCNN.NUM_KEYPOINTS
+    return {
+        "keypoint_rois": _rows(points.rois, points.valid, config),
+        "keypoint_locations_int32": points.cells[points.valid].int().view(-1, 1),
+        "keypoint_weights": weights,
+        "keypoint_loss_normalizer": weights.sum() / most,
     }

@@ -19,6 +19,7 @@ from rcnn_cli.model.build import anchor_grid, anchor_rules
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnOnly
 from rcnn_cli.model.retinanet import retina_targets
+from rcnn_cli.model.roi_heads.keypoint_head import keypoint_targets
 from rcnn_cli.model.roi_heads.mask_head import MaskTargets, mask_targets
 from rcnn_cli.model.roi_heads.targets import RoiTargets, roi_targets
 from rcnn_cli.model.rpn.proposals import stored_proposals
@@ -59,7 +60,10 @@ class Minibatch:
             if config.MODEL.MASK_ON:
                 side = config.MRCNN.RESOLUTION
                 self.masks = mask_targets(self.sampled, batch, side, config.TRAIN, config.conventions)
-            self.blobs |= detectron_blobs.head_blobs(self.sampled, self.masks, config)
+            points = None
+            if config.MODEL.KEYPOINTS_ON:
+                points = keypoint_targets(self.proposals, batch, config.KRCNN, config.TRAIN, config.conventions.offset)
+            self.blobs |= detectron_blobs.head_blobs(self.sampled, self.masks, points, config)
 
     def _add_anchors(self, spec: BatchSpec, on_field: bool) -> None:
         config = self.config
@@ -111,6 +115,9 @@ class Minibatch:
     def _with_named_truth(self, drawing: Drawing, image: int) -> Image.Image:
         boxes = self._gt_boxes(image)
         drawing.boxes(boxes, WHITE, width=2)
+        for points in (self.batch.gt_keypoints[image] * torch.cat([self.batch.scales[image], torch.ones(1)])).numpy():
+            if len(points):
+                drawing.skeleton(points[:, :2], points[:, 2] > 0, self.config.KRCNN.SKELETON)
         rows, names = zip(boxes[:_MOST_DRAWN], self.batch.gt_labels[image].tolist()), self.dataset.classes
         drawing.labelled_boxes([Labelled(box, label, names[label - 1], colour=WHITE) for box, label in rows])
         return drawing.image

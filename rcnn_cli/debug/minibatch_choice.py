@@ -13,7 +13,7 @@ from rcnn_cli.data.fit_config import fitted_to, with_class_count
 from rcnn_cli.data.formats.coco import key
 from rcnn_cli.data.loading.examples import SampleSpec
 from rcnn_cli.data.loading.sampler import BatchSpec, TrainingSampler
-from rcnn_cli.data.loading.transforms import padded, resize_transform, window_size
+from rcnn_cli.data.loading.transforms import padded, window_size
 from rcnn_cli.data.read import read_training_files
 from rcnn_cli.data.splits.assign import training_set
 from rcnn_cli.data.splits.split_file import Split
@@ -53,8 +53,7 @@ def pick(
         samples = spec.samples[: train.IMS_PER_BATCH]
     original_sizes = dataset.images.sizes[[sample.image for sample in samples]]
     sides = np.array([sample.short_side for sample in samples])
-    sizes = resize_transform(original_sizes, sides, train.MAX_SIZE, config.conventions.resize).size
-    width, height = padded(window_size(sizes, config.AUGMENT.CROP).max(0), config.pad_multiple).tolist()
+    width, height = padded(window_size(original_sizes, sides, config).max(0), config.pad_multiple).tolist()
     return dataset, BatchSpec(samples, (width, height)), config
 
 

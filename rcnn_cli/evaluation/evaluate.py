@@ -1,7 +1,7 @@
 """A model's detections on a whole data set, their scores, and the files of an evaluation."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
 
@@ -11,17 +11,18 @@ import torch
 from rcnn_cli.config.keys import NO_AUGMENTATION
 from rcnn_cli.config.merge import updated
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.checks.boxes import for_training
+from rcnn_cli.data.checks.boxes import for_training, scoring_limit
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats.coco_results import DETECTIONS, Results, encode_results
 from rcnn_cli.data.formats.proposals import write_proposals
-from rcnn_cli.data.loading.examples import Load, SampleSpec, inference_example
+from rcnn_cli.data.loading.examples import Load, SampleSpec, decode, inference_example, inference_proposals
 from rcnn_cli.data.loading.loader import load_batches, worker_count
 from rcnn_cli.data.loading.sampler import BatchSpec, TrainingSampler
 from rcnn_cli.data.loading.transforms import resize_transform
 from rcnn_cli.files.atomic import write_bytes
 from rcnn_cli.inference.batching import batches_by_canvas
+from rcnn_cli.inference.pictures import NO_PROPOSALS, detect_in_picture, takes_several_looks
 from rcnn_cli.inference.results import as_results
 from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.messages import log
@@ -31,7 +32,7 @@ from rcnn_cli.progress import Progress
 from rcnn_cli.runtime.device import Runtime
 from rcnn_cli.runtime.distributed import ProcessGroup
 from rcnn_cli.runtime.out_of_memory import out_of_memory_or_raise
-from rcnn_cli.structures import Batch
+from rcnn_cli.structures import Batch, ImageDetections
 
 PROPOSALS = "proposals.npz"
 _ALONE = ProcessGroup()
@@ -70,27 +71,50 @@ def score_results(
 ) -> Scores:
     if config.MODEL.RPN_ONLY:
         return score_proposals(dataset, results, config.conventions.offset)
-    return score_detections(dataset, results, config.TEST.DETECTIONS_PER_IM, config.MODEL.MASK_ON, official, threshold)
+    limit, sigmas = scoring_limit(dataset, config), config.KRCNN.OKS_SIGMAS
+    return score_detections(dataset, results, limit, config.MODEL.MASK_ON, official, threshold, sigmas)
 
 
 def _detect_share(
     runner: InferenceRunner, dataset: Dataset, process_group: ProcessGroup, should_stop: Callable[[], bool]
 ) -> dict[int, tuple[Results, float]] | None:
-    config, found = runner.config, {}
-    everyones = _batch_specs(dataset.images.sizes, config, runner.runtime.pixels_at_once)
-    specs = everyones[process_group.rank :: process_group.size]
-    workers = min(len(specs), worker_count(config, runner.runtime.device, process_group.local_size))
-    batches = load_batches(dataset, specs, inference_example, config, workers)
-    total = sum(len(spec.samples) for spec in specs)
-    with closing(batches), Progress("evaluating", total, "image") as progress:
-        for spec, some in zip(specs, runner(batches)):
+    config, images, found = runner.config, dataset.images, {}
+    if takes_several_looks(config):
+        share = range(process_group.rank, len(images), process_group.size)
+        total, detections = len(share), _picture_by_picture(runner, dataset, share)
+    else:
+        specs = _batch_specs(images.sizes, config, runner.runtime.pixels_at_once)[
+            process_group.rank :: process_group.size
+        ]
+        total, detections = sum(len(spec.samples) for spec in specs), _in_batches(runner, dataset, specs, process_group)
+    with closing(detections), Progress("evaluating", total, "image") as progress:
+        for image, each in detections:
             if should_stop():
                 return None
-            for sample, each in zip(spec.samples, some):
-                size, box_scale = dataset.images.sizes[sample.image], dataset.images.box_scales[sample.image]
-                found[sample.image] = as_results(each, sample.image, size, box_scale, config), each.top_score
-            progress.advance(len(some))
+            found[image] = (
+                as_results(each, image, images.sizes[image], images.box_scales[image], config),
+                each.top_score,
+            )
+            progress.advance()
     return found
+
+
+def _in_batches(
+    runner: InferenceRunner, dataset: Dataset, specs: list[BatchSpec], process_group: ProcessGroup
+) -> Generator[tuple[int, ImageDetections], None, None]:
+    workers = min(len(specs), worker_count(runner.config, runner.runtime.device, process_group.local_size))
+    with closing(load_batches(dataset, specs, inference_example, runner.config, workers)) as batches:
+        for spec, some in zip(specs, runner(batches)):
+            yield from zip((sample.image for sample in spec.samples), some)
+
+
+def _picture_by_picture(
+    runner: InferenceRunner, dataset: Dataset, images: range
+) -> Generator[tuple[int, ImageDetections], None, None]:
+    config = runner.config
+    for image in images:
+        proposals = inference_proposals(dataset, image, config) if config.stored_proposals else NO_PROPOSALS
+        yield image, detect_in_picture(runner, decode(dataset, image, config).image, proposals)
 
 
 def _batch_specs(original_sizes: Array, config: Config, most_pixels: int) -> list[BatchSpec]:

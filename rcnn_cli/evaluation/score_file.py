@@ -6,13 +6,14 @@ from pathlib import Path
 
 from rcnn_cli.config.merge import Request
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.checks.boxes import check_boxes, for_scoring, warn_of_detection_limit
+from rcnn_cli.data.checks.boxes import check_boxes, for_scoring, scoring_limit, warn_of_detection_limit
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.checks.images import check_images, with_images_at_hand
 from rcnn_cli.data.checks.masks import check_masks
 from rcnn_cli.data.dataset import Dataset, union
-from rcnn_cli.data.formats.any_format import read_annotations
+from rcnn_cli.data.formats.any_format import as_dataset, read_records
 from rcnn_cli.data.formats.coco_results_reader import ResultsFile
+from rcnn_cli.data.formats.keypoints import with_keypoints
 from rcnn_cli.data.sources.locate import Role, source_of
 from rcnn_cli.data.sources.parts import parse_part
 from rcnn_cli.data.splits.assign import data_and_split, held_out_results, sets_of_split
@@ -37,7 +38,7 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
     with suppress(InputError):
         own = own or read_split(path.parent)  # `rcnn eval` leaves it beside its detections
     sets = sets_of_split(
-        options.split, config, options.data, request.cli_overrides, own, findings, partial(_read, file.has_masks)
+        options.split, config, options.data, request.cli_overrides, own, findings, partial(_read, file)
     )
     dataset = union([each.whole for each in sets])
     with_masks = file.has_masks and bool(dataset.images.sizes.all() and dataset.objects.masks.lengths.any())
@@ -47,11 +48,13 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
     if sets[0].split:
         dataset, results = held_out_results(sets[0], results, own is not None, findings)
     dataset = for_scoring(dataset, findings)
-    limit = detection_limit(dataset, config.TEST.DETECTIONS_PER_IM)
+    limit = detection_limit(dataset, scoring_limit(dataset, config))
     warn_of_detection_limit(dataset, limit, findings)
     findings.report()
     log.info(f"Scoring {counted(len(dataset.images), 'image')} of {dataset.source}.")
-    scores = score_detections(dataset, results, limit, with_masks, options.official, options.threshold)
+    scores = score_detections(
+        dataset, results, limit, with_masks, options.official, options.threshold, config.KRCNN.OKS_SIGMAS
+    )
     scored = {"model": path.name} | data_and_split(dataset, sets[0].part)
     scores.figures.update(images_per_second=None, scored=scored)
     write_report(folder, scores)
@@ -59,9 +62,12 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
     return scores
 
 
-def _read(with_masks: bool, config: Config, role: Role, index: int, findings: Findings) -> Dataset:
+def _read(file: ResultsFile, config: Config, role: Role, index: int, findings: Findings) -> Dataset:
     source = source_of((config.TRAIN if role == "TRAIN" else config.TEST).DATASETS[index], config, role)
-    dataset = read_annotations(source, config.EXIF, findings, with_masks)
+    records, with_masks = read_records(source, config.EXIF, findings), file.has_masks
+    dataset = as_dataset(records, source, findings, with_masks)
+    if file.has_keypoints and any(len(each.keypoints) > 4 for each in records.file.annotations or ()):
+        dataset = with_keypoints(dataset, records.file, findings)
     # YOLO's boxes mean nothing without their pictures' sizes, and a model was not run on the images that it skipped.
     if config.SKIP_MISSING_IMAGES or (parse_part(source.annotations)[1] and not dataset.images.sizes.all()):
         dataset = check_images(dataset, source, config, role, findings)

@@ -9,10 +9,10 @@ import numpy as np
 from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.merge import Request
 from rcnn_cli.config.schema import Config
-from rcnn_cli.data.checks.boxes import for_scoring, warn_of_detection_limit
+from rcnn_cli.data.checks.boxes import for_scoring, scoring_limit, warn_of_detection_limit
 from rcnn_cli.data.checks.findings import Findings, Level
 from rcnn_cli.data.checks.pixel_range import warn_of_levels
-from rcnn_cli.data.dataset import Dataset, union
+from rcnn_cli.data.dataset import Dataset, Skeleton, union
 from rcnn_cli.data.formats.coco_results import DETECTIONS, Results
 from rcnn_cli.data.read import labelled_as, read_checked
 from rcnn_cli.data.splits.assign import data_and_split, sets_of_split
@@ -22,6 +22,7 @@ from rcnn_cli.evaluation.evaluate import PROPOSALS, evaluate, score_results, wri
 from rcnn_cli.evaluation.options import ScoringOptions
 from rcnn_cli.files.outputs import guard_outputs
 from rcnn_cli.files.paths import expand_home
+from rcnn_cli.inference.pictures import shrinking_warning
 from rcnn_cli.messages import counted, log
 from rcnn_cli.metrics.summary import Scores, unmet_expectations
 from rcnn_cli.model.own_parts import OwnParts
@@ -77,9 +78,16 @@ def _for_model(dataset: Dataset, weights: Weights, config: Config, findings: Fin
     """With the model's labels. A file that lists no categories gets the model's ids for them too."""
     dataset = for_scoring(dataset, findings)
     warn_of_levels(config, dataset, findings)
+    if len(sizes := dataset.images.sizes):
+        largest = sizes.prod(1).argmax()
+        if warning := shrinking_warning(dataset.images.names[largest], sizes[largest], config):
+            findings.add("warning", dataset.source, warning)
     if config.MODEL.RPN_ONLY:
         return dataset
-    warn_of_detection_limit(dataset, config.TEST.DETECTIONS_PER_IM, findings)
+    if config.MODEL.KEYPOINTS_ON and not findings.errors:
+        options = config.KRCNN
+        dataset = dataset.with_skeleton(Skeleton(options.NAMES, options.FLIP_IDX, options.SKELETON), "the model")
+    warn_of_detection_limit(dataset, scoring_limit(dataset, config), findings)
     classes = named_after(weights, dataset, allow_spare=True).classes
     dataset = labelled_as(dataset, classes.names, "the model", findings)
     dataset = replace(dataset, categories=dataset.categories or tuple(zip(classes.ids, classes.names)))

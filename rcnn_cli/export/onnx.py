@@ -113,13 +113,17 @@ def _check(graph: Any, model: Detector) -> tuple[float, float]:
 
 
 def _errors(ours: ImageDetections, theirs: list[Array]) -> tuple[float, float]:
-    boxes, scores, labels, *masks = theirs
+    boxes, scores, labels, *further = theirs
+    extras = dict(zip([name for name in ("masks", "keypoints") if name in ours.extras], further))
     best = slice(_COMPARED)
     box_errors = np.abs(ours.boxes[best, None] - boxes).max(2)
     score_errors = np.abs(ours.scores[best, None] - scores)
     agree = (box_errors < 0.5) & (score_errors < 5e-3) & (ours.labels[best, None] == labels)
-    if masks:
-        agree &= np.abs(ours.extras["masks"][best, None] - masks[0]).mean((2, 3)) < 5e-3
+    if "keypoints" in extras:  # on a heatmap with no clear peak, rounding can move one
+        apart = np.abs(ours.extras["keypoints"][best, None] - extras["keypoints"]).max(3)
+        agree &= np.median(apart, axis=2) < 1.5
+    if "masks" in extras:
+        agree &= np.abs(ours.extras["masks"][best, None] - extras["masks"]).mean((2, 3)) < 5e-3
     if not len(agree) or agree.any(1).mean() < 0.8:  # NMS may settle a close call the other way
         raise RunError(
             f"The ONNX model gives only {agree.any(1).sum()} of our {len(agree)} best detections, "

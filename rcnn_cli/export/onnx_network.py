@@ -61,7 +61,7 @@ class _Network(nn.Module):
 
 
 def output_names(config: Config) -> list[str]:
-    return ["boxes", "scores", "labels", *["masks"] * config.MODEL.MASK_ON]
+    return ["boxes", "scores", "labels", *["masks"] * config.MODEL.MASK_ON, *["keypoints"] * config.MODEL.KEYPOINTS_ON]
 
 
 def onnx_model(model: Detector) -> onnx.ModelProto:

@@ -19,6 +19,7 @@ from rcnn_cli.weights.convert.infer_config import RETINA_ANCHORS_PER_CELL
 from rcnn_cli.weights.types import PREPROCESSING_KEYS, Classes, Tensors
 
 _COMMON = {
+    "TILE": 0,
     "FPN.FPN_ON": True,
     "FPN.DIM": 256,
     "FPN.USE_GN": False,
@@ -31,6 +32,7 @@ _AS_DEFAULT = (
     *PREPROCESSING_KEYS,
     *("MODEL.CONVENTIONS", "RESNETS.STEM_FUNC", "RESNETS.TRANS_FUNC", "RESNETS.SHORTCUT_FUNC"),
     *("TEST.BBOX_REG", "TEST.SOFT_NMS.ENABLED", "TEST.BBOX_VOTE.ENABLED", "BBOX_XFORM_CLIP"),
+    *("TEST.CLASS_AGNOSTIC_NMS", "TEST.BBOX_AUG.ENABLED", "TEST.MASK_AUG.ENABLED", "TEST.KPS_AUG.ENABLED"),
 )
 _FASTER = {
     "MODEL.FASTER_RCNN": True,
@@ -57,6 +59,17 @@ _MASK = {
     "MRCNN.CLS_SPECIFIC_MASK": True,
     "MRCNN.ROI_XFORM_RESOLUTION": 14,
     "MRCNN.ROI_XFORM_SAMPLING_RATIO": 2,
+}
+_KEYPOINTS = {
+    "MODEL.MASK_ON": False,
+    "KRCNN.NUM_STACKED_CONVS": 8,
+    "KRCNN.CONV_HEAD_DIM": 512,
+    "KRCNN.CONV_HEAD_KERNEL": 3,
+    "KRCNN.ROI_XFORM_RESOLUTION": 14,
+    "KRCNN.ROI_XFORM_SAMPLING_RATIO": 2,
+    "KRCNN.USE_DECONV_OUTPUT": True,
+    "KRCNN.UP_SCALE": 2,
+    "KRCNN.INFERENCE_MIN_SIZE": 0,
 }
 _RETINA = {
     "FPN.RPN_MIN_LEVEL": 3,
@@ -101,7 +114,8 @@ def _require_expressible(config: Config) -> None:
     usual = flatten(build({"MODEL.CONVENTIONS": "torchvision"}))
     needed = {name: usual[name] for name in _AS_DEFAULT} | _COMMON
     needed |= _RETINA if config.RETINANET.RETINANET_ON else _FASTER | (_MASK if config.MODEL.MASK_ON else {})
-    settings = flatten(config)
+    needed |= _KEYPOINTS if config.MODEL.KEYPOINTS_ON else {}
+    settings = flatten(config) | {"TILE": max(0, config.TILE)}
     if not body_of(config).is_resnet:
         needed["MODEL.CONV_BODY"] = "FPN.add_fpn_ResNet50_conv5_body"
     if different := [
@@ -146,7 +160,8 @@ def _python(config: Config, labels: int, path: Path) -> str:
             f"detections_per_img={test.DETECTIONS_PER_IM}, topk_candidates={retina.PRE_NMS_TOP_N}"
         )
     else:
-        kind = "MaskRCNN" if config.MODEL.MASK_ON else "FasterRCNN"
+        kind = "MaskRCNN" if config.MODEL.MASK_ON else "KeypointRCNN" if config.MODEL.KEYPOINTS_ON else "FasterRCNN"
+        options += f", num_keypoints={config.KRCNN.NUM_KEYPOINTS}" * config.MODEL.KEYPOINTS_ON
         levels = ""
         options += (
             f", rpn_pre_nms_top_n_test={test.RPN_PRE_NMS_TOP_N}, rpn_post_nms_top_n_test={test.RPN_POST_NMS_TOP_N}, "

@@ -57,7 +57,7 @@ def predict_files(
         TemporaryDirectory(prefix=".partial-", dir=folder) as scratch,
         ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) - 1))) as pool,
     ):
-        prelabels = format and PreLabels(format, dict(zip(predictor.classes, predictor.category_ids)), Path(scratch))
+        prelabels = format and PreLabels(format, predictor, Path(scratch))
         for place, source, found in _predictions(predictor, pages, min(threshold, predictor.least_score)):
             if prelabels:
                 prelabels.add(pages[place], source, found, threshold)
@@ -117,7 +117,7 @@ def _warn_of_stale_pictures(folder: Path, drawn: set[Path]) -> None:
 
 def _warn_of_limit(predictor: Predictor, counts: list[int]) -> None:
     limit = predictor.config.TEST.DETECTIONS_PER_IM
-    if not predictor.config.MODEL.RPN_ONLY and (full := counts.count(limit)):
+    if not (predictor.config.MODEL.RPN_ONLY or predictor.config.is_tiled) and (full := counts.count(limit)):
         log.warning(
             f"{counted(full, 'image')} reached the limit of {counted(limit, 'detection')}, and may hold more objects. "
             f"To find them, add TEST.DETECTIONS_PER_IM {4 * limit}."

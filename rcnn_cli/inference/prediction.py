@@ -1,7 +1,7 @@
 """`Prediction`: what a detector found in one image, as users of Python get it."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.formats.coco_results import Results
-from rcnn_cli.inference.results import as_results, whole_masks
+from rcnn_cli.data.formats.coco_results import SURE_POINT, Results
+from rcnn_cli.inference.results import Patch, as_results, mask_patches
 from rcnn_cli.inference.sources import Source, decoded
 from rcnn_cli.messages import InputError
 from rcnn_cli.report.drawing import Drawing, Labelled, class_colour
@@ -55,12 +55,26 @@ class Prediction:
         """Booleans [N, height, width], or None if the model has no mask head."""
         if "masks" not in self._found.extras:
             return None
-        return np.array(list(whole_masks(self._found, *self.size, self._config)), bool).reshape(-1, *self.size[::-1])
+        masks = np.zeros((len(self), *self.size[::-1]), bool)
+        for mask, patch in zip(masks, self.mask_patches()):
+            left, top, right, bottom = patch.box
+            mask[top:bottom, left:right] = patch.pixels
+        return masks
+
+    def mask_patches(self) -> Iterator[Patch]:
+        """Each mask as the `left` and `top` of its `pixels`, which on a large picture are far fewer than `masks`."""
+        return mask_patches(self._found, *self.size, self._config)
+
+    @property
+    def keypoints(self) -> Array | None:
+        """[N, points, 3] as x, y and a confidence from 0 to 1, or None if the model has no keypoint head."""
+        return self._found.extras["keypoints"] if self._config.MODEL.KEYPOINTS_ON else None
 
     @property
     def extras(self) -> dict[str, Array]:
         """What a user's own heads say of each detection, by name."""
-        return {name: rows for name, rows in self._found.extras.items() if name != "masks"}
+        ours = ("masks", *["keypoints"] * self._config.MODEL.KEYPOINTS_ON)
+        return {name: rows for name, rows in self._found.extras.items() if name not in ours}
 
     @property
     def highest_score(self) -> float:
@@ -78,8 +92,11 @@ class Prediction:
         """An upright copy of the image, from 640 to 1,600 pixels long, that shows the detections."""
         drawing = Drawing(decoded(image, self._config.PIXEL_RANGE, _LEAST_DRAWN_SIDE).image, self.size)
         zoomed = self._found._replace(boxes=self.boxes * np.float32(drawing.zoom))
-        for mask, label in zip(whole_masks(zoomed, *drawing.image.size, self._config), self.labels.tolist()):
-            drawing.mask(mask, class_colour(label))
+        for patch, label in zip(mask_patches(zoomed, *drawing.image.size, self._config), self.labels.tolist()):
+            if patch.pixels.size:
+                drawing.mask(patch.pixels, class_colour(label), [side / drawing.zoom for side in patch.box])
+        for points in () if self.keypoints is None else self.keypoints:
+            drawing.skeleton(points[:, :2], points[:, 2] >= SURE_POINT, self._config.KRCNN.SKELETON)
         drawing.labelled_boxes(list(map(Labelled, self.boxes.tolist(), self.labels, self.names, self.scores.tolist())))
         return drawing.image
 

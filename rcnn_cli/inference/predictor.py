@@ -8,6 +8,9 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from PIL import ImageOps
+
 from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.merge import Request
 from rcnn_cli.data.dataset import Array
@@ -17,6 +20,7 @@ from rcnn_cli.data.loading.collate import HostBatch, collate
 from rcnn_cli.data.loading.examples import Example, unlabelled_example
 from rcnn_cli.data.loading.prefetch import prefetched
 from rcnn_cli.inference.batching import batches_by_canvas
+from rcnn_cli.inference.pictures import detect_in_picture, shrinking_warning, takes_several_looks
 from rcnn_cli.inference.prediction import Prediction
 from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.inference.sources import Source, copied, decoded, each_source, name_of, path_of
@@ -27,7 +31,7 @@ from rcnn_cli.structures import ImageDetections
 from rcnn_cli.weights.load_detector import classes_found_by, loaded_model, model_weights, threshold_of
 
 _MOST_WAITING = 64  # decoded images that wait for others of their size
-_MOST_PREVIEWS = 32
+_MOST_PREVIEWS, _PREVIEW_SIDE = 32, 1600
 
 
 class _Loaded(NamedTuple):
@@ -62,6 +66,7 @@ class Predictor:
             )
         self.config = model.config
         self.classes, self.category_ids, _ = classes_found_by(model, weights)
+        self.keypoint_names = self.config.KRCNN.NAMES if self.config.MODEL.KEYPOINTS_ON else ()
         self.threshold = threshold_of(weights)
         self._runner = InferenceRunner(model, start_runtime(hardware))
         self.model = self._runner.model  # the module that runs, for forward hooks
@@ -69,7 +74,7 @@ class Predictor:
         self.least_score = 0.0 if key in request.cli_overrides else flatten(self.config)[key]  # an override stands
         self._lowered: dict[float, InferenceRunner] = {}
         self._previews = _Previews()
-        self._has_warned_of_levels = False
+        self._has_warned_of_levels = self._has_warned_of_size = False
 
     def predict(self, pictures: Source | Iterable[Source], threshold: float | None = None) -> list[Prediction]:
         """A prediction for each path, PIL image, RGB array or tensor, without the scores under `threshold`.
@@ -108,6 +113,9 @@ class Predictor:
     ) -> Iterator[tuple[int, Prediction | InputError]]:
         """Each source's place, with its prediction or why it has none. In no fixed order, and in bounded memory."""
         runner = self._runner_down_to(threshold)
+        if takes_several_looks(self.config):
+            yield from enumerate(self._looked_over(source, runner, threshold) for source in sources)
+            return
         sent: deque[list[_Loaded]] = deque()
         failures: deque[tuple[int, InputError]] = deque()
 
@@ -128,10 +136,20 @@ class Predictor:
 
         for detections in runner(batches()):
             for loaded, found in zip(sent.popleft(), detections):
-                yield loaded.place, self._prediction(found.select(found.scores >= (threshold or 0)), loaded)
+                size = loaded.example.transform.original_size.tolist()
+                yield loaded.place, self._prediction(found, threshold, size, loaded.path or loaded.example.pixels)
             while failures:
                 yield failures.popleft()
         yield from failures
+
+    def _looked_over(self, source: Source, runner: InferenceRunner, threshold: float | None) -> Prediction | InputError:
+        """A picture that is cut into tiles can take a gigabyte, so none is decoded ahead."""
+        try:
+            image = self._decoded(source)
+        except InputError as error:
+            return error
+        shown = path_of(source) or np.array(ImageOps.contain(image.image, (_PREVIEW_SIDE, _PREVIEW_SIDE)))
+        return self._prediction(detect_in_picture(runner, image.image), threshold, list(image.size), shown)
 
     def _runner_down_to(self, threshold: float | None) -> InferenceRunner:
         """The usual runner, or one whose model also keeps the scores between `threshold` and its own."""
@@ -148,29 +166,41 @@ class Predictor:
         if isinstance(source, InputError):
             return source
         try:
-            image = decoded(source, self.config.PIXEL_RANGE)
+            image = self._decoded(source)
         except InputError as error:
             return error
-        self._warn_of_loss(source, image)
         return _Loaded(place, path_of(source), unlabelled_example(image.image, self.config))
 
-    def _prediction(self, found: ImageDetections, loaded: _Loaded) -> Prediction:
-        width, height = loaded.example.transform.original_size.tolist()
-        preview = -1 if loaded.path else self._previews.add(loaded.example.pixels)
+    def _prediction(
+        self, found: ImageDetections, threshold: float | None, size: list[int], shown: Path | Array
+    ) -> Prediction:
+        """`shown` is the image's file or, if it has none, its pixels."""
+        found, (width, height) = found.select(found.scores >= (threshold or 0)), size
+        path, preview = (shown, -1) if isinstance(shown, Path) else (None, self._previews.add(shown))
         return Prediction(
             boxes=found.boxes,
             scores=found.scores,
             labels=found.labels,
             names=[self.classes[label - 1] for label in found.labels],
             size=(width, height),
-            path=loaded.path,
+            path=path,
             _found=found,
             _config=self.config,
             _preview=partial(self._previews.get, preview),
         )
 
+    def _decoded(self, source: Source) -> DecodedImage:
+        image = decoded(source, self.config.PIXEL_RANGE)
+        self._warn_of_loss(source, image)
+        return image
+
     def _warn_of_loss(self, source: Source, image: DecodedImage) -> None:
-        """Say what the network will not see of an image: its other pages, or its contrast."""
+        """Say what the network will not see of an image: its other pages, its detail or its contrast."""
+        if not self._has_warned_of_size and (
+            said := shrinking_warning(name_of(source), np.array(image.size), self.config)
+        ):
+            self._has_warned_of_size = True
+            log.warning(said)
         if (path := path_of(source)) and has_pages(path):
             log.warning(f"Only the first page of {source} is read. `PIL.ImageSequence.Iterator` gives them all.")
         if image.levels is not None and not self._has_warned_of_levels:

@@ -13,11 +13,12 @@ from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.convert.outlines import traced
 from rcnn_cli.data.convert.parts import Part, Record
 from rcnn_cli.data.convert.write import CVAT_FILE, WRITERS, WRITTEN, Format, write_files
-from rcnn_cli.data.dataset import Array, Id
+from rcnn_cli.data.dataset import Array
+from rcnn_cli.data.formats.coco_results import SURE_POINT
 from rcnn_cli.data.images.decode import DecodedImage
-from rcnn_cli.data.segmentation import Rle
 from rcnn_cli.inference.inputs import MARK, Page
 from rcnn_cli.inference.prediction import Prediction
+from rcnn_cli.inference.predictor import Predictor
 from rcnn_cli.inference.sources import Source
 from rcnn_cli.messages import InputError
 from rcnn_cli.report.spreadsheet import as_text, write_csv
@@ -52,9 +53,14 @@ class _Labelled(NamedTuple):
 
 
 class PreLabels:
-    def __init__(self, format: Format, categories: dict[str, Id], scratch: Path) -> None:
-        """`categories` has each class's id. The pages of a file are kept in `scratch` until all is written."""
-        self.format, self.categories, self.scratch = format, categories, scratch
+    def __init__(self, format: Format, predictor: Predictor, scratch: Path) -> None:
+        """The pages of a file are kept in `scratch` until all is written."""
+        self.format, self.scratch = format, scratch
+        self.categories = dict(zip(predictor.classes, predictor.category_ids))
+        options = predictor.config.KRCNN
+        lines = [[start + 1, end + 1] for start, end in options.SKELETON]
+        skeleton = {"keypoints": list(options.NAMES), "skeleton": lines, "flip_idx": list(options.FLIP_IDX)}
+        self.skeleton = skeleton if predictor.keypoint_names else {}
         self.images: list[_Labelled] = []
 
     def add(self, page: Page, source: Source, found: Prediction, threshold: float) -> None:
@@ -65,9 +71,11 @@ class PreLabels:
             {"category_id": self.categories[name], "bbox": box, "score": round(score, 4)}
             for name, box, score in zip(kept.names, boxes, kept.scores.tolist())
         ]
-        for annotation, mask in zip(annotations, kept.rles()):
-            polygons = traced(Rle(**mask), _TOLERANCE)
-            annotation["segmentation"] = [polygon.ravel().tolist() for polygon in polygons]
+        for annotation, (left, top, pixels) in zip(annotations, kept.mask_patches()):
+            annotation["segmentation"] = [each.ravel().tolist() for each in traced(pixels, left, top, _TOLERANCE)]
+        for annotation, points in zip(annotations, () if kept.keypoints is None else kept.keypoints.tolist()):
+            visible = [(round(x, 2), round(y, 2), 2 if sure >= SURE_POINT else 1) for x, y, sure in points]
+            annotation["keypoints"] = [number for point in visible for number in point]
         path = file = Path(os.path.abspath(page.path))  # noqa: PTH100 (a link keeps its own name)
         if isinstance(source, DecodedImage):
             file = _saved(source, self.scratch / str(len(self.images)))
@@ -81,7 +89,7 @@ class PreLabels:
         file = {
             "images": [{"id": id, "width": it.size[0], "height": it.size[1]} for id, it in enumerate(images, 1)],
             "annotations": [{"image_id": id} | each for id, it in enumerate(images, 1) for each in it.annotations],
-            "categories": [{"id": id, "name": name} for name, id in self.categories.items()],
+            "categories": [{"id": id, "name": name} | self.skeleton for name, id in self.categories.items()],
         }
         files = WRITERS[self.format]([Part.of("all", file, paths)], Findings())
         if self.format == "coco":  # Datumaro, which CVAT imports with, finds only this layout

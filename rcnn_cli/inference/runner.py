@@ -8,7 +8,6 @@ from functools import partial
 import torch
 
 from rcnn_cli.data.loading.collate import HostBatch
-from rcnn_cli.data.loading.transforms import Transform
 from rcnn_cli.messages import InputError
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.runtime.async_copy import AsyncCopy
@@ -20,7 +19,7 @@ from rcnn_cli.structures import Batch, Detections, ImageDetections, map_tensors
 THRESHOLD = "score_threshold"  # the name of that buffer, in whichever head has one
 # Each new shape costs a search for cuDNN's plans and a capture, which batching wins back over about so many images.
 _WORTH_A_GRAPH = 64
-_TOO_LARGE = "One image does not fit in memory. Lower TEST.SCALE and TEST.MAX_SIZE, or TEST.RPN_POST_NMS_TOP_N."
+TOO_LARGE = "One image does not fit in memory. Lower TEST.SCALE and TEST.MAX_SIZE, or TEST.RPN_POST_NMS_TOP_N."
 
 
 class InferenceRunner:
@@ -42,16 +41,16 @@ class InferenceRunner:
 
     def __call__(self, batches: Iterable[HostBatch]) -> Iterator[list[ImageDetections]]:
         """Each batch's detections. They are read only once the next batch is queued, so that a GPU never idles."""
-        queued: deque[tuple[AsyncCopy[Detections], list[Transform]]] = deque()
+        queued: deque[AsyncCopy[Detections]] = deque()
         for host_batch in batches:
-            with self.runtime.active(), torch.no_grad(), advising_on_oom(_TOO_LARGE):
+            with self.runtime.active(), torch.no_grad(), advising_on_oom(TOO_LARGE):
                 batch = retry_after_release(partial(self.to_device, host_batch), self.runtime.device)
-                queued.append((AsyncCopy(self._detect(batch)), host_batch.transforms))
+                queued.append(AsyncCopy(self._detect(batch)))
                 del batch
             if len(queued) > 1:
-                yield _read(*queued.popleft())
+                yield queued.popleft().read().by_image()
         if queued:
-            yield _read(*queued.popleft())
+            yield queued.popleft().read().by_image()
 
     def _detect(self, batch: Batch) -> Detections:
         """Images go one at a time until batches of this shape prove common, and fewer at a time if memory is short."""
@@ -82,7 +81,3 @@ def _forward(model: Detector, batch: Batch) -> Detections:
                 f"The output {name} must be [B, D, ...], a row for each detection, not {list(rows.shape)}."
             )
     return found._replace(extras=map_tensors(lambda x: x.float() if x.is_floating_point() else x, found.extras))
-
-
-def _read(sent: AsyncCopy[Detections], transforms: list[Transform]) -> list[ImageDetections]:
-    return [transform.inverse(found) for transform, found in zip(transforms, sent.read().by_image())]

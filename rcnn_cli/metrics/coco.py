@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import hotcoco
@@ -13,8 +14,9 @@ from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.segmentation import as_rle, parse_mask
 from rcnn_cli.metrics.difficult import areas_and_crowds
 
-Task = Literal["bbox", "segm"]
+Task = Literal["bbox", "segm", "keypoints"]
 Figures = dict[str, Any]
+_SIZES = {"all": [0, 1e10], "small": [0, 32**2], "medium": [32**2, 96**2], "large": [96**2, 1e10]}  # by area
 
 
 class Curves(NamedTuple):
@@ -59,11 +61,16 @@ def scored_objects(dataset: Dataset, task: Task) -> Dataset:
     return dataset.with_objects(dataset.objects.masks.lengths > 0) if task == "segm" else dataset
 
 
-def evaluator(dataset: Dataset, results: Results, task: Task, limit: int) -> hotcoco.COCOeval:
-    """Build a hotcoco evaluator for `results` on `dataset`.
+def evaluator(
+    dataset: Dataset, results: Results, task: Task, limit: int, sigmas: Sequence[float] = ()
+) -> hotcoco.COCOeval:
+    """Build a hotcoco evaluator for `results` on `dataset`. Keypoints need their `sigmas`.
 
     All ids are renumbered from 1, since the file's own may be 0, repeated or text, which the evaluators get wrong.
     """
+    if task == "keypoints":
+        truth, found = map(hotcoco.COCO, _as_files(dataset, results, task))
+        return _with_rules(hotcoco.COCOeval(truth, found, task), limit, sigmas)
     objects = dataset.objects
     ids = image_ids(dataset)
     areas, is_crowd = areas_and_crowds(objects)
@@ -80,8 +87,16 @@ def evaluator(dataset: Dataset, results: Results, task: Task, limit: int) -> hot
     found = truth.load_res(rows, segmentation=list(results.rles(dataset.images.frames)) if task == "segm" else None)
     if results.masks.any():
         found.update_anns(ids=np.arange(len(results)) + 1, area=results.areas)
-    scorer = hotcoco.COCOeval(truth, found, task)
-    scorer.params.max_dets = _limits(limit)
+    return _with_rules(hotcoco.COCOeval(truth, found, task), limit, sigmas)
+
+
+def _with_rules[T](scorer: T, limit: int, sigmas: Sequence[float]) -> T:
+    """Keypoints get all the sizes and limits that boxes have, of which COCO reports some."""
+    rules: Any = scorer.params  # type: ignore[attr-defined]
+    rules.maxDets = [1, min(10, limit), limit]
+    if sigmas:
+        rules.kpt_oks_sigmas = np.array(sigmas)
+        rules.areaRng, rules.areaRngLbl = list(_SIZES.values()), list(_SIZES)
     return scorer
 
 
@@ -113,18 +128,26 @@ def _accumulated(scorer: Any) -> Curves:
     return Curves(arrays["precision"], arrays["recall"])
 
 
-def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) -> Curves:
+def official_curves(dataset: Dataset, results: Results, task: Task, limit: int, sigmas: Sequence[float] = ()) -> Curves:
     """Compute the same curves with pycocotools, the implementation that papers cite."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
-    def index(columns: dict[str, list[Any]]) -> COCO:
+    def index(file: dict[str, Any]) -> COCO:
         coco: Any = COCO()
-        rows = [{"id": id, **dict(zip(columns, row))} for id, row in enumerate(zip(*columns.values()), 1)]
-        coco.dataset = dict(zip(("images", "categories"), _listings(dataset)), annotations=rows)
+        coco.dataset = file
         coco.createIndex()
         return coco  # type: ignore[no-any-return]
 
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth, found = map(index, _as_files(dataset, results, task))
+        scorer = _with_rules(COCOeval(truth, found, task), limit, sigmas)
+        scorer.evaluate()
+        return _accumulated(scorer)
+
+
+def _as_files(dataset: Dataset, results: Results, task: Task) -> list[dict[str, Any]]:
+    """The content of two COCO files: the annotations, and the detections."""
     objects = dataset.objects
     truth, found = (
         {
@@ -132,6 +155,8 @@ def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) 
             "category_id": table.labels.tolist(),
             "bbox": table.boxes_xywh.tolist(),
             "area": table.areas.tolist(),
+            "keypoints": table.keypoints.reshape(len(table), 3 * table.keypoints.shape[1]).tolist(),
+            "num_keypoints": (table.keypoints[..., 2] > 0).sum(1).tolist(),
         }
         for table in (objects, results)
     )
@@ -140,21 +165,15 @@ def official_curves(dataset: Dataset, results: Results, task: Task, limit: int) 
     if task == "segm":
         truth["segmentation"] = true_masks(dataset)
         found["segmentation"] = results.rles(dataset.images.frames)
-    with contextlib.redirect_stdout(io.StringIO()):
-        scorer = COCOeval(index(truth), index(found), task)
-        scorer.params.maxDets = _limits(limit)
-        scorer.evaluate()
-        return _accumulated(scorer)
+    images, categories = _listings(dataset)
+    rows = ([{"id": id, **dict(zip(it, row))} for id, row in enumerate(zip(*it.values()), 1)] for it in (truth, found))
+    return [{"images": images, "categories": categories, "annotations": each} for each in rows]
 
 
 def image_ids(dataset: Dataset) -> Array:
     """Number the images from 1 in the order of their original ids, which pycocotools uses to break ties in score."""
     keys = [sort_key(id) for id in dataset.images.own_ids()]
     return np.argsort(sorted(range(len(keys)), key=keys.__getitem__)) + 1
-
-
-def _limits(limit: int) -> list[int]:
-    return [1, min(10, limit), limit]
 
 
 def _listings(dataset: Dataset) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

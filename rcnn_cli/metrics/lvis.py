@@ -53,6 +53,7 @@ def with_ignore_regions(dataset: Dataset) -> Dataset:
         masks=Ragged.of(np.frombuffer(b"".join(masks), np.uint8), [len(mask) for mask in masks]),
         is_difficult=np.zeros(count, bool),
         places=np.full(count, -1),
+        keypoints=np.zeros((count, *dataset.objects.keypoints.shape[1:])),
     )
     return replace(dataset, objects=Objects.joined([dataset.objects, regions]))
 

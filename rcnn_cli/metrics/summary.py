@@ -1,11 +1,13 @@
 """All the figures of an evaluation, as `metrics.json` holds them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rcnn_cli.config.schema import Config
+from rcnn_cli.config.skeletons import oks_sigmas
 from rcnn_cli.data.dataset import Array, Dataset, Ragged
 from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.metrics import coco, difficult, error_analysis, lvis
@@ -17,6 +19,9 @@ from rcnn_cli.metrics.lost_ap import Mistakes, lost_ap, mistakes_of
 from rcnn_cli.metrics.overlaps import overlaps
 from rcnn_cli.metrics.suspects import Suspects, find_suspects
 
+TASKS: tuple[Task, ...] = ("bbox", "segm", "keypoints")
+_POSES = 20  # COCO's limit for keypoints
+
 
 class Analysis(NamedTuple):
     """What lies behind the figures of one task."""
@@ -24,8 +29,8 @@ class Analysis(NamedTuple):
     results: Results  # those that count, best first
     curves: Curves
     verdicts: Verdicts
-    mistakes: Mistakes
     resampled: Resampled
+    mistakes: Mistakes | None = None  # not of keypoints
     suspects: Suspects | None = None  # this and the next are of boxes only
     confusion: Sequence[Cell] = ()
 
@@ -39,7 +44,7 @@ class Scores(NamedTuple):
 
 def brief(figures: Figures) -> Figures:
     """Return only the overall AP and AR figures of each task."""
-    tasks = {task: figures[task] for task in ("bbox", "segm", "proposals") if task in figures}
+    tasks = {task: figures[task] for task in (*TASKS, "proposals") if task in figures}
     return {
         task: {name: value for name, value in some.items() if name.startswith(("AP", "AR"))}
         for task, some in tasks.items()
@@ -60,7 +65,7 @@ def headline(figures: Figures) -> float:
     """The one figure by which two models are compared."""
     if "proposals" in figures:
         return float(figures["proposals"]["AR1000"] or 0)
-    tasks = [figures[task]["AP"] or 0 for task in ("bbox", "segm") if task in figures]
+    tasks = [figures[task]["AP"] or 0 for task in TASKS if task in figures]
     return float(sum(tasks) / len(tasks))
 
 
@@ -71,11 +76,13 @@ def score_detections(
     with_masks: bool,
     official: bool = False,
     threshold: float | None = None,
+    sigmas: Sequence[float] = (),
 ) -> Scores:
     """Compute all the metrics of `results` on `dataset`, with pycocotools' AP and AR if `official`.
 
     `limit` is the most detections that count per image and class, which COCO sets at 100. Precision and recall are
-    taken at the score `threshold` or, if that is None, where F1 is highest.
+    taken at the score `threshold` or, if that is None, where F1 is highest. Keypoints are scored if `dataset` has any,
+    with `sigmas` or else the usual ones.
     """
     figures: Figures = {"images": len(dataset.images), "rules": "LVIS" if dataset.images.is_federated.any() else "COCO"}
     if not len(dataset.objects):
@@ -90,6 +97,12 @@ def score_detections(
     analyses = {}
     for task in tasks:
         figures[task], analyses[task] = _task(coco.scored_objects(truth, task), found, task, limit, official, threshold)
+    if names := dataset.skeleton.names:
+        most = _POSES if dataset.with_objects(~dataset.objects.is_crowd).object_counts().max() <= _POSES else limit
+        best = found[_class_ranks(dataset, found) < min(most, limit)]
+        rules = most, official, threshold, oks_sigmas(sigmas, names)
+        figures["keypoints"], analyses["keypoints"] = _task(truth, best, "keypoints", *rules)
+        figures["keypoints"]["sigmas"] = list(rules[-1])
     boxes = analyses["bbox"]
     cells = error_analysis.confusion(dataset, found[boxes.verdicts.right | boxes.verdicts.wrong])
     figures["bbox"]["confusion"] = error_analysis.confusion_figures(dataset.classes, cells)
@@ -102,24 +115,35 @@ def _class_ranks(dataset: Dataset, results: Results) -> Array:
 
 
 def _task(
-    dataset: Dataset, results: Results, task: Task, limit: int, official: bool, threshold: float | None
+    dataset: Dataset,
+    results: Results,
+    task: Task,
+    limit: int,
+    official: bool,
+    threshold: float | None,
+    sigmas: Sequence[float] = (),
 ) -> tuple[Figures, Analysis]:
-    pieces = in_pieces(dataset, results, task)
-    scorer = coco.evaluator(*(pieces or (dataset, results)), task, limit)
+    pieces = None if task == "keypoints" else in_pieces(dataset, results, task)
+    scorer = coco.evaluator(*(pieces or (dataset, results)), task, limit, sigmas)
     curves = coco.curves_of(scorer)
     if official:
-        curves = coco.official_curves(dataset, results, task, limit)
+        curves = coco.official_curves(dataset, results, task, limit, sigmas)
     elif pieces:  # AR1 and AR10 take the best detections of a whole image, so they cannot be computed in pieces
         few = coco.curves_of(coco.evaluator(dataset, results[_class_ranks(dataset, results) < 10], task, limit))
         curves = curves._replace(recall=np.concatenate([few.recall[..., :2], curves.recall[..., 2:]], -1))
     matches = [coco.matches(scorer, len(results), iou) for iou in scorer.params.iou_thrs]
-    near = overlaps(dataset, results, task)
+    if task == "keypoints":  # an object with no labelled point is not one to find
+        is_crowd = dataset.objects.is_crowd | ~dataset.objects.keypoints[..., 2].any(1)
+        dataset = replace(dataset, objects=replace(dataset.objects, is_crowd=is_crowd))
     verdicts = error_analysis.judge(matches[0], dataset, results, threshold)
+    analysis = Analysis(results, curves, verdicts, resample(dataset, results, matches, draws_of(len(dataset.images))))
+    if task == "keypoints":  # the kinds of mistake are those of boxes and masks
+        return _figures(dataset, analysis, {}, [{}] * len(dataset.classes)), analysis
+    near = overlaps(dataset, results, task)
     mistakes = mistakes_of(dataset, matches[0], near)
-    resampled = resample(dataset, results, matches, draws_of(len(dataset.images)))
     suspects = find_suspects(dataset, results, near) if task == "bbox" else None
-    analysis = Analysis(results, curves, verdicts, mistakes, resampled, suspects)
-    return _figures(dataset, analysis, *lost_ap(dataset, results, matches[0], mistakes)), analysis
+    figures = _figures(dataset, analysis, *lost_ap(dataset, results, matches[0], mistakes))
+    return figures, analysis._replace(mistakes=mistakes, suspects=suspects)
 
 
 def _figures(dataset: Dataset, analysis: Analysis, lost: Figures, lost_by_class: list[Figures]) -> Figures:
@@ -172,7 +196,7 @@ def unmet_expectations(figures: Figures, name: str, config: Config) -> list[str]
         else:
             expected = value
             tolerance = config.EXPECTED_RESULTS_ATOL + config.EXPECTED_RESULTS_RTOL * abs(value)
-        ours = {"box": "bbox", "mask": "segm", "box_proposal": "proposals"}.get(task, task)
+        ours = {"box": "bbox", "mask": "segm", "keypoint": "keypoints", "box_proposal": "proposals"}.get(task, task)
         actual = figures.get(ours, {}).get(metric.replace("@", ""))
         if not isinstance(actual, float) or abs(actual - expected) > tolerance:
             got = f"{actual:.4f}" if isinstance(actual, float) else "not among the scores"

@@ -21,8 +21,9 @@ from rcnn_cli.model.own_parts import NO_OWN_PARTS, OwnParts
 from rcnn_cli.model.retinanet import RetinaNet
 from rcnn_cli.model.roi_heads.box_head import BoxHead, FcTrunk, Res5Trunk
 from rcnn_cli.model.roi_heads.cascade import Cascade, CascadePooler
+from rcnn_cli.model.roi_heads.keypoint_head import KeypointHead
 from rcnn_cli.model.roi_heads.mask_head import MaskHead
-from rcnn_cli.model.roi_heads.pooler import Pooler
+from rcnn_cli.model.roi_heads.pooler import HeadConfig, Pooler
 from rcnn_cli.model.rpn.head import Rpn
 from rcnn_cli.model.rpn.proposals import ProposalRules
 from rcnn_cli.model.rpn.targets import AnchorRules
@@ -85,7 +86,8 @@ def _heads(config: Config, channels: int) -> dict[str, Any]:
         return {"rpn": rpn}
     box_head = build_box_head(config, channels)
     mask_head = build_mask_head(config, channels, box_head) if config.MODEL.MASK_ON else None
-    return {"rpn": rpn, "box_head": box_head, "mask_head": mask_head}
+    heads = {"rpn": rpn, "box_head": box_head, "mask_head": mask_head}
+    return heads | {"keypoint_head": build_keypoint_head(config, channels)} if config.MODEL.KEYPOINTS_ON else heads
 
 
 def anchor_levels(config: Config) -> list[AnchorLevel]:
@@ -134,12 +136,10 @@ def build_rpn(config: Config, channels: int) -> Rpn:
     return Rpn(channels, grid, rules, in_training, in_testing, config.TRAIN, config.conventions)
 
 
-def build_pooler(config: Config, for_masks: bool = False) -> Pooler:
+def build_pooler(config: Config, head: HeadConfig) -> Pooler:
     finest_stride = 2**config.FPN.ROI_MIN_LEVEL if config.FPN.FPN_ON else body_of(config).stride
-    shared = config.FPN, finest_stride, config.conventions
-    if for_masks:
-        return Pooler(config.MRCNN, *shared)
-    return (CascadePooler if config.FAST_RCNN.CASCADE_IOUS else Pooler)(config.FAST_RCNN, *shared)
+    is_cascade = head is config.FAST_RCNN and config.FAST_RCNN.CASCADE_IOUS
+    return (CascadePooler if is_cascade else Pooler)(head, config.FPN, finest_stride, config.conventions)
 
 
 def build_box_head(config: Config, channels: int) -> BoxHead:
@@ -161,7 +161,7 @@ def _box_head_parts(config: Config, channels: int) -> dict[str, Any]:
         norm = config.GROUP_NORM if kind.group_norm else None
         trunk = FcTrunk(channels, options, convs, norm, None if conventions.torch_head_init else xavier)
     return {
-        "pool": build_pooler(config),
+        "pool": build_pooler(config, options),
         "trunk": trunk,
         "model": config.MODEL,
         "train": config.TRAIN,
@@ -180,7 +180,11 @@ def build_mask_head(config: Config, channels: int, box_head: BoxHead) -> MaskHea
         # A method and not the module, whose weights would then be stored under two names.
         pool, convs, width = box_head.pool, box_head.trunk.res5.__call__, box_head.trunk.channels
     else:
-        pool, width = build_pooler(config, for_masks=True), options.CONV_HEAD_DIM or options.DIM_REDUCED
+        pool, width = build_pooler(config, options), options.CONV_HEAD_DIM or options.DIM_REDUCED
         norm = config.GROUP_NORM if kind.group_norm else None
         convs = conv_stack(channels, width, kind.convs or 0, norm, init, options.DILATION)
     return MaskHead(pool, convs, width, config.MODEL.NUM_CLASSES, init, options, config.TRAIN, config.conventions)
+
+
+def build_keypoint_head(config: Config, channels: int) -> KeypointHead:
+    return KeypointHead(build_pooler(config, config.KRCNN), channels, config.KRCNN, config.TRAIN, config.conventions)

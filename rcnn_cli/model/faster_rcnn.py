@@ -10,6 +10,7 @@ from rcnn_cli.model.backbone.fpn import Neck
 from rcnn_cli.model.backbone.interface import Backbone
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.roi_heads.box_head import BoxHead
+from rcnn_cli.model.roi_heads.keypoint_head import KeypointHead
 from rcnn_cli.model.roi_heads.mask_head import MaskHead
 from rcnn_cli.model.roi_heads.postprocess import best_detections
 from rcnn_cli.model.roi_heads.targets import RoiTargets
@@ -21,10 +22,11 @@ from rcnn_cli.structures import Batch, Detections, Proposals
 
 
 class FasterRcnn(Detector):
-    """Two stages that share one set of features. With a mask head it is Mask R-CNN (He et al. 2017).
+    """Two stages that share one set of features. With a mask or keypoint head it is Mask R-CNN (He et al. 2017).
 
     image -> pyramid -> RPN -> proposals -> sampled RoIs -> box head -> loss_cls, loss_bbox
-                         |                       '--------> mask head -> loss_mask
+                         |        |              '--------> mask head -> loss_mask
+                         |        '-----------------------> keypoint head -> loss_keypoints
                          '-> loss_rpn_cls, loss_rpn_bbox
     """
 
@@ -36,16 +38,18 @@ class FasterRcnn(Detector):
         rpn: "Rpn | StoredProposals",
         box_head: BoxHead,
         mask_head: MaskHead | None,
+        keypoint_head: KeypointHead | None = None,
     ) -> None:
         super().__init__(config, body, fpn)
-        self.rpn, self.box_head, self.mask_head = rpn, box_head, mask_head
+        self.rpn, self.box_head, self.mask_head, self.keypoint_head = rpn, box_head, mask_head, keypoint_head
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         pyramid = self.pyramid(batch)
         rpn_losses = self.rpn.losses(pyramid, batch)
         proposals = self.rpn.propose(pyramid, batch, training=True)
         sampled = self.box_head.targets(proposals, batch)
-        return rpn_losses | self.roi_losses(pyramid, sampled, batch)
+        losses = rpn_losses | self.roi_losses(pyramid, sampled, batch)
+        return losses | self.keypoint_head.losses(pyramid, proposals, batch) if self.keypoint_head else losses
 
     def roi_losses(self, pyramid: Pyramid, sampled: RoiTargets, batch: Batch) -> dict[str, Tensor]:
         """The losses of the heads that learn from the sampled RoIs. A subclass adds those of its own."""
@@ -55,9 +59,15 @@ class FasterRcnn(Detector):
     def detect(self, batch: Batch) -> Detections:
         pyramid = self.pyramid(batch)
         proposals = self.rpn.propose(pyramid, batch, training=False)
-        found = self.box_head.detect(pyramid, proposals, batch)
+        return self.described(pyramid, self.box_head.detect(pyramid, proposals, batch), batch)
+
+    def described(self, pyramid: Pyramid, found: Detections, batch: Batch) -> Detections:
+        """`found`, with what the further heads say of each detection."""
         rois = box_ops.rescale(found.boxes, batch.scales[:, None], self.config.conventions.offset)
-        return found._replace(extras=self.roi_outputs(pyramid, rois, found))
+        extras = self.roi_outputs(pyramid, rois, found)
+        if head := self.keypoint_head:
+            extras["keypoints"] = head.points(head(pyramid, rois, found.valid), found, batch)
+        return found._replace(extras=extras)
 
     def roi_outputs(self, pyramid: Pyramid, rois: Tensor, found: Detections) -> dict[str, Tensor]:
         """What further heads say of each detection, whose box in network-input pixels is in `rois` [B, D, 4]."""

@@ -137,19 +137,20 @@ class Linear(KernelModule):
 
 
 class Upsample(KernelModule):
-    """A 2x2 transposed convolution of stride 2, which doubles a map's height and width."""
+    """A transposed convolution of stride 2, which doubles a map's height and width."""
 
-    def __init__(self, inputs: int, outputs: int, init: Init) -> None:
+    def __init__(self, inputs: int, outputs: int, init: Init, size: int = 2) -> None:
         super().__init__()
-        layer = nn.ConvTranspose2d(inputs, outputs, 2, stride=2)
+        layer = nn.ConvTranspose2d(inputs, outputs, size, stride=2)
         init(layer.weight)
         self.weight, self.bias = layer.weight, nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.conv_transpose2d(x, self.weight.to(x.dtype), self.bias.to(x.dtype), stride=2)
+        padding = self.weight.shape[2] // 2 - 1
+        return F.conv_transpose2d(x, self.weight.to(x.dtype), self.bias.to(x.dtype), stride=2, padding=padding)
 
     def as_product(self, x: Tensor) -> Tensor:
-        """The same numbers from one matrix product, which turns each cell into four: [N, H, W, 2 * 2 * outputs]."""
+        """For a size of 2, the same from one product that turns each cell into four: [N, H, W, 2 * 2 * outputs]."""
         matrix = self.weight.permute(2, 3, 1, 0).flatten(0, 2).to(x.dtype)
         return self.kernels.linear(x.permute(0, 2, 3, 1), matrix, self.bias.repeat(4).to(x.dtype))
 

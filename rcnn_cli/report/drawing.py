@@ -91,6 +91,15 @@ class Drawing:
             if place:
                 self.text(*place, text, each.colour or class_colour(each.label))
 
+    def skeleton(self, points: Array, shown: Array, lines: Iterable[tuple[int, int]]) -> None:
+        """Draw one object's keypoints [J, 2], each in a colour of its own, and the `lines` between them."""
+        places = (points * self.zoom).clip(-1e5, 1e5).tolist()
+        for start, end in lines:
+            if shown[start] and shown[end]:
+                self.pen.line([*places[start], *places[end]], fill=(*WHITE, 200), width=2)
+        for number in np.flatnonzero(shown).tolist():
+            self.pen.circle(places[number], 3.5, fill=class_colour(number), outline=(0, 0, 0))
+
     def text(self, x: float, y: float, text: str, ground: Colour = WHITE) -> None:
         font = _font(text) or _usual_font()
         length = font.getlength(text) + 6

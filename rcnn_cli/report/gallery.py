@@ -53,6 +53,7 @@ def galleries(dataset: Dataset, analysis: Analysis) -> dict[Shelf, list[Record]]
 
 def _cases(dataset: Dataset, analysis: Analysis) -> Iterator[_Case]:
     objects, results, mistakes = dataset.objects, analysis.results, analysis.mistakes
+    assert mistakes
     names = ["", *dataset.classes]
     for row in np.flatnonzero(analysis.verdicts.wrong).tolist():
         kind, meant = lost_ap.KINDS[mistakes.kinds[row]], int(mistakes.meant[row])

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 from rcnn_cli.data.dataset import THUMBNAIL, Array, Dataset, Objects
 from rcnn_cli.data.file_names import without_local_folders
-from rcnn_cli.data.formats.coco_results import Results
+from rcnn_cli.data.formats.coco_results import SURE_POINT, Results
 from rcnn_cli.data.splits.near_duplicates import resembles, source_names
 from rcnn_cli.metrics.summary import Analysis
 from rcnn_cli.report.drawing import place_labels
@@ -20,7 +20,7 @@ Record = dict[str, Any]
 _SHOWN, _CANDIDATES = 8, 80
 _SIDE = 560  # in the units that boxes and text are laid out in
 _PIXELS, _BYTES = 1120, 150_000  # of the picture itself, which can be enlarged to the page's width
-_MOST_BOXES = 400
+_MOST_BOXES, _MOST_POSES = 400, 40
 _LETTER, _LINE = 6.7, 13  # the size of the page's monospaced text
 _SMALLEST_BOX = 5  # a smaller mistake gets a ring around it
 
@@ -80,8 +80,13 @@ def _scene(models: Sequence[tuple[Dataset, Analysis]], image: int, picture: Imag
         rows = rows[np.argsort(~is_bad[rows], kind="stable")][:_MOST_BOXES]  # mistakes have first call on the room
         scores = [f" {score:.2f}" for score in table.scores[rows]] if isinstance(table, Results) else [""] * len(rows)
         names = [dataset.classes[label - 1] for label in table.labels[rows]]
-        boxes = table.boxes_xywh[rows] * np.tile(size / images.frames[image], 2)
-        return _marks(boxes, names, scores, is_bad[rows], size)[::-1]  # and are drawn last, on top
+        zoom = size / images.frames[image]
+        marks = _marks(table.boxes_xywh[rows] * np.tile(zoom, 2), names, scores, is_bad[rows], size)
+        for place, (mark, points) in enumerate(zip(marks, table.keypoints[rows])):
+            mark |= _pose(
+                points[:, :2] * zoom, (points[:, 2] >= SURE_POINT) & (place < _MOST_POSES), dataset.skeleton.lines
+            )
+        return marks[::-1]  # and are drawn last, on top
 
     missed = np.any([analysis.verdicts.missed for _, analysis in models], 0)
     return {
@@ -115,3 +120,12 @@ def _marks(boxes_xywh: Array, names: list[str], scores: list[str], is_bad: Array
             boxes_xywh, names, scores, texts, places + [None] * (len(texts) - named), is_bad
         )
     ]
+
+
+def _pose(points: Array, shown: Array, lines: Sequence[tuple[int, int]]) -> Record:
+    """An object's keypoints and the lines between them, as SVG paths."""
+    places = [f"{x:.0f} {y:.0f}" for x, y in points.tolist()]
+    return {
+        "points": "".join(f"M{place}h0" for place, is_shown in zip(places, shown) if is_shown),
+        "limbs": "".join(f"M{places[start]}L{places[end]}" for start, end in lines if shown[start] and shown[end]),
+    }

@@ -10,6 +10,7 @@ from rcnn_cli.config.merge import Request, build, fit_schedule, updated, without
 from rcnn_cli.config.parse import RUN, RUN_CONFIG
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.loading.sampler import visits_of
 from rcnn_cli.data.sources.locate import absolute_data_paths
 from rcnn_cli.data.splits.assign import Data, read_data, read_unsplit_run
 from rcnn_cli.data.splits.of_run import fingerprints, has_split
@@ -19,6 +20,7 @@ from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.training.run_folder import Record, RunFolder, Snapshot
 from rcnn_cli.weights.checkpoint import PLACES
+from rcnn_cli.weights.inherit_config import OPTIONAL_HEADS
 from rcnn_cli.weights.load_detector import starting_weights
 from rcnn_cli.weights.types import Tensors, Weights
 
@@ -130,7 +132,7 @@ def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config,
     _refuse([f"the {name} data was {was} and is {prints[name]}" for name, was in differing.items()], folder)
 
     asked = request.build({"MODEL.CONVENTIONS": stored.MODEL.CONVENTIONS})  # which the weights may have decided
-    fitted = flatten(fit_schedule(asked, len(data.train.images))) | absolute_data_paths(asked)
+    fitted = flatten(fit_schedule(asked, len(visits_of(data.train.images.sizes, stored)))) | absolute_data_paths(asked)
     free = _FREE + (_FREE_WITH_LENGTH if fitted["SOLVER.MAX_ITER"] != stored.SOLVER.MAX_ITER else ())
     _refuse([change for name, change in changes.items() if name not in free], folder)
     return updated(stored, {name: fitted[name] for name in free}), data
@@ -140,7 +142,7 @@ def _changes(request: Request, stored: Config, about: Record, folder: RunFolder)
     """Describe each key whose value is neither the one first requested nor the one that the data and weights set."""
     first = {name: checked(name, value, str(folder.path)) for name, value in about["asked"].items()}
     made = flatten(stored)
-    unread = () if stored.MODEL.MASK_ON else ("MRCNN.",)  # a head that is not built can change nothing
+    unread = tuple(section for section, key in OPTIONAL_HEADS.items() if not made[key])  # these can change nothing
     # A run from before `FIT_LIMITS`, when `MAX_SIZE` did not yet grow with the scale, keeps its stored values.
     free = {*_FREE} if "FIT_LIMITS" in first else {*_FREE, "FIT_LIMITS", *request.implied()}
     return {

@@ -16,6 +16,7 @@ from rcnn_cli.data.fit_config import warn_of_misfit
 from rcnn_cli.data.loading.augment import augmented_example
 from rcnn_cli.data.loading.examples import Load, training_example
 from rcnn_cli.data.loading.own_augment import Augment, own_example
+from rcnn_cli.data.loading.sampler import visits_of
 from rcnn_cli.data.sources.locate import absolute_data_paths, require_data
 from rcnn_cli.data.splits.assign import Data, read_data
 from rcnn_cli.data.splits.of_run import has_split, split_of_run
@@ -117,7 +118,7 @@ def _unsuited_in_recipe(asked: Config, own: OwnCode) -> Settings:
 def _plan(job: Job) -> str:
     train, val = job.data.train, job.data.val
     length = job.config.SOLVER.MAX_ITER
-    epochs = length * job.config.batch_size / len(train.images)
+    epochs = length * job.config.batch_size / len(visits_of(train.images.sizes, job.config))
     return (
         f"Learning {counted(len(train.classes), 'class')} from {counted(len(train.images), 'image')}, and validating "
         f"on {len(val.images):,}: {counted(length, 'iteration')} of {counted(job.config.batch_size, 'image')} "

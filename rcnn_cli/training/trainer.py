@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from rcnn_cli.data.loading.loader import load_batches, worker_count
+from rcnn_cli.data.loading.regions import with_decoded_copies
 from rcnn_cli.data.loading.sampler import TrainingSampler
 from rcnn_cli.evaluation.evaluate import evaluate, validation_loss
 from rcnn_cli.messages import InputError, RunError, first_few
@@ -135,9 +136,13 @@ class Trainer:
         specs = (self.sampler(iteration).rows(start, stop) for iteration in range(self.done, config.SOLVER.MAX_ITER))
         to_device = self.runtime.to_device(config)
         workers = worker_count(config, self.runtime.device, self.process_group.local_size)
-        with closing(
-            load_batches(self.job.data.train, specs, self.job.own.load_example, config, workers)
-        ) as host_batch:
+        train = self.job.data.train
+        with (
+            with_decoded_copies(train, self.job.folder / ".decoded")
+            if config.is_tiled
+            else nullcontext(train) as train,
+            closing(load_batches(train, specs, self.job.own.load_example, config, workers)) as host_batch,
+        ):
             # Should loading fail, these are enough to go on with until everyone has heard, and saved.
             ahead = deque(islice(host_batch, self.lag + 1))
             while ahead:

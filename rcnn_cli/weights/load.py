@@ -17,9 +17,9 @@ from rcnn_cli.weights.convert.tensor_layouts import with_res5_in_head
 from rcnn_cli.weights.types import Tensors, Weights
 
 _BY_CLASS = ("box_head.classes.", "box_head.deltas.", "mask_head.logits.", "classes.", "deltas.")
-_BY_ANCHOR = ("rpn.objectness.", "rpn.deltas.")
-# What a file may hold and a model lack: any head, Detectron's for keypoints among them, and the top of the backbone.
-_HEADS = ("rpn.", "box_head.", "mask_head.", "class_tower.", "box_tower.", "classes.", "deltas.", "conv_fcn", "kps_")
+_BY_ANCHOR_OR_POINT = ("rpn.objectness.", "rpn.deltas.", "keypoint_head.logits.")
+# What a file may hold and a model lack: any head, and the top of the backbone.
+_HEADS = ("rpn.", "box_head.", "mask_head.", "keypoint_head.", "class_tower.", "box_tower.", "classes.", "deltas.")
 _OPTIONAL = (*_HEADS, "fpn.", "body.res5.")
 _IOUS = "FAST_RCNN.CASCADE_IOUS"
 
@@ -50,7 +50,7 @@ def load_for_training(model: Detector, weights: Weights, classes: Sequence[str])
     shared = {name: tensor for name, tensor in given.items() if name in own}
     for_all_classes = ("box_head.deltas.",) * model.config.MODEL.CLS_AGNOSTIC_BBOX_REG
     by_class = [name for name in shared if _is_of(name, _BY_CLASS) and not _is_of(name, for_all_classes)]
-    may_differ = _BY_ANCHOR + for_all_classes
+    may_differ = _BY_ANCHOR_OR_POINT + for_all_classes
     kept = {
         name: tensor
         for name, tensor in shared.items()

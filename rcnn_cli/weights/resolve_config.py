@@ -6,10 +6,11 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.fit_config import fitted_to
 from rcnn_cli.data.formats.coco import key
+from rcnn_cli.data.loading.sampler import visits_of
 from rcnn_cli.data.sources.locate import absolute_data_paths
 from rcnn_cli.messages import InputError, first_few, log
 from rcnn_cli.weights.checkpoint import PLACES
-from rcnn_cli.weights.inherit_config import KIND, OF_TESTING, brought_by, is_of_network
+from rcnn_cli.weights.inherit_config import KIND, OF_SKELETON, OF_TESTING, OPTIONAL_HEADS, brought_by, is_of_network
 from rcnn_cli.weights.types import PREPROCESSING_KEYS, Classes, Weights
 
 _NOT_OF_SCORES = (*PLACES, "TEST.EVAL_PERIOD", "TEST.EVAL_COUNT")
@@ -55,7 +56,8 @@ def _bare(value: object) -> object:
 
 
 def with_data(config: Config, request: Request, train: Dataset) -> Config:
-    return fit_schedule(updated(fitted_to(train, config, request), absolute_data_paths(config)), len(train.images))
+    config = updated(fitted_to(train, config, request), absolute_data_paths(config))
+    return fit_schedule(config, len(visits_of(train.images.sizes, config)))
 
 
 def classes_of(train: Dataset) -> Classes:
@@ -73,13 +75,14 @@ def for_inference(request: Request, weights: Weights) -> Config:
         raise InputError(f"{weights.source} is only a body. Train a detector from it with TRAIN.WEIGHTS.")
     count = {"MODEL.NUM_CLASSES": len(weights.classes.names) + 1}
     if weights.origin != "rcnn" and request.files:
-        return updated(with_weights(request, weights), count)
+        config, own = updated(with_weights(request, weights), count), flatten(build(*weights.config))
+        return config if config.KRCNN.NAMES else updated(config, {name: own[name] for name in OF_SKELETON})
     stated = settings_of(build(*request.files))  # without what a recipe leaves to the training data
     files = [
         {
             name: value
             for name, value in layer.items()
-            if value != () and name in stated and not _is_the_models_own(name)
+            if value != () and (name, value) != ("TILE", -1) and name in stated and not _is_the_models_own(name)
         }
         for layer in request.files
     ]
@@ -93,7 +96,7 @@ def for_inference(request: Request, weights: Weights) -> Config:
 
 def _tell_what_is_taken(request: Request, weights: Weights, settings: Settings) -> None:
     own, asked = flatten(build(*weights.config, request.cli_overrides)), flatten(request.build())
-    kind = (*KIND, "MODEL.MASK_ON")
+    kind = (*KIND, *OPTIONAL_HEADS.values())
     if others := [f"{name} {asked[name]}" for name in kind if request.in_files(name) and asked[name] != own[name]]:
         log.warning(f"--cfg describes another network ({first_few(others)}), but {weights.source} brings its own.")
     of_testing = [name for name in own if name.startswith(("TEST.", *OF_TESTING)) and name not in _NOT_OF_SCORES]
@@ -102,4 +105,4 @@ def _tell_what_is_taken(request: Request, weights: Weights, settings: Settings) 
 
 
 def _is_the_models_own(name: str) -> bool:
-    return is_of_network(name) or name.startswith(("PIXEL_RANGE", "FIT."))
+    return is_of_network(name) or name.startswith(("PIXEL_RANGE", "FIT.", "TRAINED_SIZE"))

@@ -30,20 +30,14 @@ def test_the_defaults_are_detectrons():
 
 
 @needs_shared
-def test_detectrons_files_resolve_as_they_did_or_are_refused_by_key(rcnn):
-    defaults, refused = plain(build()), 0
+def test_detectrons_files_resolve_as_they_did(rcnn):
+    defaults, renamed = plain(build()), {"MODEL.TYPE", "FAST_RCNN.ROI_BOX_HEAD"}
     for name, expected in json.loads((GOLDEN / "cfg_resolved.json").read_text()).items():
-        lacking = [key for key in expected if key.endswith(("KEYPOINTS_ON", "AUG.ENABLED"))]
-        ran = rcnn("config", "--cfg", GOLDEN / "configs" / name, "--json", status=2 if lacking else 0)
-        assert all(key in ran.err for key in lacking)
-        refused += bool(lacking)
-        if not lacking:
-            renamed = {"MODEL.TYPE", "FAST_RCNN.ROI_BOX_HEAD"}
-            assert {key: value for key, value in ran.json.items() if value != defaults[key] and key not in renamed} == {
-                key: value for key, value in expected.items() if key not in renamed
-            }
-            assert [ran.json[key] for key in renamed] == [expected.get(key, "") for key in renamed]
-    assert refused == 19
+        ours = rcnn("config", "--cfg", GOLDEN / "configs" / name, "--json").json
+        assert {key: value for key, value in ours.items() if value != defaults[key] and key not in renamed} == {
+            key: value for key, value in expected.items() if key not in renamed
+        }
+        assert [ours[key] for key in renamed] == [expected.get(key, "") for key in renamed]
 
 
 @needs_shared

@@ -167,3 +167,14 @@ def test_mask_targets_differ_only_at_their_edges(tmp_path):
     ious = ((ours > 0) & (theirs > 0)).sum(1) / ((ours > 0) | (theirs > 0)).sum(1)
     print(f"mean IoU {ious.mean():.4f}, least {ious.min():.4f}")
     assert ious.mean() > 0.95
+
+
+def test_keypoint_targets(tmp_path):
+    case = Golden("keypoint/targets")
+    blobs = minibatch(case, tmp_path, ["1", "1"], case["flipped"])
+    assert_same_layout(blobs, case)
+    ours, theirs = by_place(blobs["keypoint_rois"]), by_place(case["blob_keypoint_rois"])
+    assert_allclose(blobs["keypoint_rois"][ours], case["blob_keypoint_rois"][theirs], atol=1e-3)
+    for name in ("keypoint_locations_int32", "keypoint_weights"):
+        assert_array_equal(blobs[name].reshape(-1, 17)[ours], case[f"blob_{name}"].reshape(-1, 17)[theirs])
+    assert_allclose(blobs["keypoint_loss_normalizer"], case["blob_keypoint_loss_normalizer"])

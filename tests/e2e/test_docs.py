@@ -47,4 +47,4 @@ def test_the_key_reference_is_the_schemas():
 
 def test_the_tour_quotes_the_code_as_it_is():
     quoted = re.findall(r"^(.*?) +# steps? \d", (ROOT / "docs" / "tour.md").read_text("utf-8"), re.MULTILINE)
-    assert quoted == [line.strip() for line in inspect.getsourcelines(rcnn_cli.FasterRcnn.losses)[0][1:]]
+    assert quoted == [line.strip() for line in inspect.getsourcelines(rcnn_cli.FasterRcnn.losses)[0][1:-1]]

@@ -9,7 +9,6 @@ from PIL import Image
 from pycocotools import mask as rle_ops
 
 from rcnn_cli.data.convert.outlines import traced
-from rcnn_cli.data.segmentation import Rle
 from rcnn_cli.inference.prelabels import doubt
 from tests.scenes import load, read
 from tests.support import seeds
@@ -76,7 +75,7 @@ def test_an_outline_keeps_pieces_and_holes_with_few_points(seed):
     mask = (distances < radius) & (distances > radius / 2)
     mask[10:30, 110:130] = True
     rle = rle_ops.encode(np.asfortranarray(mask, np.uint8))
-    polygons = traced(Rle((100, 140), rle["counts"].decode()), 0.75)
+    polygons = traced(mask[2:, 3:], 3, 2, 0.75)
     drawn = rle_ops.merge(rle_ops.frPyObjects([each.ravel().tolist() for each in polygons], 100, 140))
     assert (len(polygons), sum(map(len, polygons)) < 80) == (2, True)
     assert rle_ops.iou([drawn], [rle], [0])[0, 0] > 0.94

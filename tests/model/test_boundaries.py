@@ -24,7 +24,7 @@ from tests.support import batch_of, demo_config, random_example, small_coco, wri
 def test_an_roi_is_pooled_from_where_its_conventions_say(conventions, aligned):
     config = demo_config({"MODEL.CONVENTIONS": conventions})
     features, rois = torch.randn(1, 3, 12, 16), torch.tensor([[5.0, 3, 41, 30]])
-    pooled = build_pooler(config)(Pyramid([features]), rois[None])[0]
+    pooled = build_pooler(config, config.FAST_RCNN)(Pyramid([features]), rois[None])[0]
     assert_close(pooled, roi_align(features, [rois], 7, 1 / 4, 2, aligned), atol=1e-5, rtol=1e-4)
 
 

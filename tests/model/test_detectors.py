@@ -85,16 +85,14 @@ def test_each_shipped_config_takes_a_step(name):
 
 
 def detectrons_configs():
-    resolved = json.loads((GOLDEN / "cfg_resolved.json").read_text()) if GOLDEN.exists() else {}
-    return [
-        name
-        for name, keys in resolved.items()
-        if not any("KEYPOINTS_ON" in key or "AUG.ENABLED" in key for key in keys)
-    ]
+    return list(json.loads((GOLDEN / "cfg_resolved.json").read_text())) if GOLDEN.exists() else []
 
 
 @needs_shared
-@pytest.mark.parametrize("name", detectrons_configs())
+@pytest.mark.parametrize(
+    "name",
+    slow_but([name for name in detectrons_configs() if "-50-" in name and "2x.y" not in name], detectrons_configs()),
+)
 def test_each_of_detectrons_configs_takes_a_step(name):
     run_on_meta(build(*read_layers(str(GOLDEN / "configs" / name)), {"TRAIN.SCALES": (128,)}))
 

@@ -103,3 +103,29 @@ def test_losses_and_gradients_when_every_candidate_is_sampled(kind, fast_paths, 
     assert len(trained) == len(gradients)
     for name, gradient in trained.items():
         assert (gradient - expected[name]).norm() <= 5e-3 * expected[name].norm() + 1e-7, name
+
+
+@pytest.mark.slow
+def test_keypoints_and_their_loss():
+    few = {"box_detections_per_img": 6, "rpn_post_nms_top_n_train": 8, "box_batch_size_per_image": 64}
+    theirs, picture = their_model("keypoint", 18, **few), photograph(301, 452)
+    torch.save(theirs.state_dict(), "theirs.pth")
+    [found] = load("theirs.pth", "cpu", overrides=SIZES | {"TEST.DETECTIONS_PER_IM": 6}).predict(picture)
+    expected = their_detections(theirs, picture)
+    pairs = assert_same_detections(found.boxes, found.scores, found.labels, expected)
+    apart = np.abs(found.keypoints - expected["keypoints"][pairs].numpy())[..., :2].max(2)
+    assert (apart < 0.1).mean() > 0.97  # of two peaks that all but tie, rounding may choose either
+
+    settings = {
+        "TRAIN.SCALES": (160,),
+        "TRAIN.MAX_SIZE": 224,
+        "TRAIN.RPN_POST_NMS_TOP_N": 8,
+        "TRAIN.BATCH_SIZE_PER_IM": 64,
+    }
+    ours = loaded_model(read_weights("theirs.pth"), Request((), settings | {"TRAIN.IMS_PER_BATCH": 1}))
+    example = random_example(ours.config, 0, (120, 90))
+    targets = {name: torch.from_numpy(getattr(example, f"gt_{name}")) for name in ("boxes", "labels", "keypoints")}
+    with torch.no_grad():
+        expected = theirs.train()([torch.from_numpy(example.pixels).permute(2, 0, 1) / 255], [targets])
+        loss = ours.with_kernels(kernels_with(["rows"])).losses(batch_of(ours.config, [example]))["loss_keypoints"]
+    assert_close(loss, expected["loss_keypoint"], rtol=2e-4, atol=0)

@@ -81,6 +81,12 @@ def for_scoring(dataset: Dataset, findings: Findings) -> Dataset:
     return replace(dataset, objects=replace(objects, areas=areas))
 
 
+def scoring_limit(dataset: Dataset, config: Config) -> int:
+    """The most detections that count for an image and class. With tiles, the config's limit is that of one tile."""
+    most = 2 * int(dataset.object_counts().max(initial=0)) if config.is_tiled else 0
+    return max(config.TEST.DETECTIONS_PER_IM, most)
+
+
 def warn_of_detection_limit(dataset: Dataset, limit: int, findings: Findings) -> None:
     counts = dataset.with_objects(~dataset.objects.is_crowd).object_counts()
     what = f"with more objects than TEST.DETECTIONS_PER_IM ({limit})"
@@ -114,6 +120,10 @@ def for_training(dataset: Dataset, config: Config, findings: Findings) -> Datase
         else "Not trained on; TRAIN.KEEP_EMPTY keeps them as background."
     )
     findings.group("note", name, names[~had_objects], "image", "with no annotations", outcome)
+    if config.MODEL.KEYPOINTS_ON and not keep_empty:
+        has_points = dataset.with_objects(dataset.objects.keypoints[..., 2].any(1)).object_counts() > 0
+        findings.group("note", name, names[has_targets & ~has_points], "image", "with no keypoints", "Not trained on.")
+        has_targets &= has_points
     return dataset.with_images(has_targets | (~had_objects & keep_empty))
 
 

@@ -2,20 +2,16 @@
 
 import numpy as np
 from contourpy import contour_generator
-from hotcoco import mask as rle_ops
 
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.segmentation import Rle, as_rle, extent_xywh
 
 
-def traced(mask: Rle, tolerance: float = 0) -> list[Array]:
-    """Return a polygon [P, 2] for each piece of `mask`, with its holes. Edges run midway between the pixels' centres.
+def traced(pixels: Array, left: int, top: int, tolerance: float = 0) -> list[Array]:
+    """Return a polygon [P, 2] for each piece of a mask, with its holes. Edges run midway between the pixels' centres.
 
-    Points that lie within `tolerance` pixels of the outline without them are left out.
+    `pixels` start at `left` and `top`. Points within `tolerance` pixels of the outline without them are left out.
     """
-    left, top, width, height = map(int, extent_xywh(mask))
-    pixels = np.pad(rle_ops.decode(as_rle(mask, *mask.size[::-1]))[top : top + height, left : left + width], 1)
-    pieces = zip(*contour_generator(z=pixels, fill_type="OuterOffset").filled(0.5, 2))
+    pieces = zip(*contour_generator(z=np.pad(pixels, 1), fill_type="OuterOffset").filled(0.5, 2))
     return [
         joined([_simplified(ring, tolerance) for ring in np.split(points, starts[1:-1])]) + np.array([left, top]) - 0.5
         for points, starts in pieces

@@ -1,10 +1,8 @@
 """The splits of a data set as `rcnn convert` reads them: checked, with the records that they were read from."""
 
 import json
-import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +16,7 @@ from rcnn_cli.data.checks.images import check_images
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.formats.any_format import as_dataset, read_records
 from rcnn_cli.data.formats.coco import CocoFile, key
+from rcnn_cli.data.formats.keypoints import parse_keypoints
 from rcnn_cli.data.formats.labelme import embedded_folder
 from rcnn_cli.data.formats.per_image import Records
 from rcnn_cli.data.sources import file_tree as tree
@@ -53,10 +52,9 @@ class Part(NamedTuple):
 
     def keypoints(self, annotation: Record) -> list[float]:
         """Return an annotation's x, y and visibility for each point, or nothing if it has no keypoints."""
-        with suppress(msgspec.ValidationError):
-            numbers = msgspec.convert(annotation.get("keypoints") or [], list[float], strict=False)
-            if len(numbers) % 3 == 0 and math.isfinite(sum(numbers)):
-                return numbers
+        numbers = parse_keypoints(msgspec.Raw(msgspec.json.encode(annotation.get("keypoints") or [])))
+        if numbers is not None and len(numbers) % 3 == 0:
+            return numbers
         raise InputError(
             f"{self.dataset.source}: the `keypoints` of annotation {annotation.get('id')} are not triples of numbers."
         )

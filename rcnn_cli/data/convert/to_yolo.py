@@ -6,13 +6,14 @@ from pathlib import PurePosixPath
 
 import numpy as np
 import yaml
+from hotcoco import mask as rle_ops
 
 from rcnn_cli.data.checks.boxes import clipped
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.convert.outlines import joined, traced
 from rcnn_cli.data.convert.parts import Files, Part, Record, classes_of, picture_names
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.segmentation import UNREADABLE, Rle, extent_xywh, fits, parse_mask
+from rcnn_cli.data.segmentation import UNREADABLE, Rle, as_rle, extent_xywh, fits, parse_mask
 
 
 def yolo_files(parts: Sequence[Part], findings: Findings) -> Files:
@@ -121,6 +122,11 @@ def _outline(written: Array, frame: list[int]) -> Array | None:
     with suppress(*UNREADABLE):
         if not fits(mask := parse_mask(written), frame):
             return None
-        rings = traced(mask) if isinstance(mask, Rle) else [np.reshape(part, (-1, 2)) for part in mask]
+        rings = _traced(mask, frame) if isinstance(mask, Rle) else [np.reshape(part, (-1, 2)) for part in mask]
         return joined(rings) if rings else None
     return None
+
+
+def _traced(mask: Rle, frame: list[int]) -> list[Array]:
+    left, top, width, height = map(int, extent_xywh(mask))
+    return traced(rle_ops.decode(as_rle(mask, *frame))[top : top + height, left : left + width], left, top)

@@ -14,6 +14,7 @@ from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.file_names import path_parts
 from rcnn_cli.data.formats import labelme, voc
 from rcnn_cli.data.formats.coco import CocoCategory, dataset_of, read_coco_file
+from rcnn_cli.data.formats.keypoints import with_keypoints
 from rcnn_cli.data.formats.per_image import Records, Sheet, records_of, report_malformed, shapes_of
 from rcnn_cli.data.formats.yolo import read_yolo
 from rcnn_cli.data.formats.yolo_description import Description, find_description, find_names, read_description
@@ -28,10 +29,17 @@ from rcnn_cli.progress import Progress
 
 
 def read_annotations(
-    source: Source, exif: Exif, findings: Findings, with_masks: bool = False, literal: bool = False
+    source: Source,
+    exif: Exif,
+    findings: Findings,
+    with_masks: bool = False,
+    literal: bool = False,
+    with_points: bool = False,
 ) -> Dataset:
     """Read `source`, with its boxes and images not yet checked. For `literal`, see `dataset_of`."""
-    return as_dataset(read_records(source, exif, findings), source, findings, with_masks, literal=literal)
+    records = read_records(source, exif, findings)
+    dataset = as_dataset(records, source, findings, with_masks, literal=literal)
+    return with_keypoints(dataset, records.file, findings) if with_points else dataset
 
 
 def as_dataset(records: Records, source: Source, findings: Findings, with_masks: bool, **options: bool) -> Dataset:

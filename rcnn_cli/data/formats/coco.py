@@ -52,8 +52,9 @@ class CocoCategory(Struct, gc=False, omit_defaults=True):
     name: str | int | None = None
     supercategory: Any = None
     frequency: Any = None
-    keypoints: Any = None  # this and YOLO's next two are only carried over by `rcnn convert`
-    kpt_shape: Any = None
+    keypoints: Any = None
+    skeleton: Any = None
+    kpt_shape: Any = None  # this and the next are YOLO's
     flip_idx: Any = None
 
 
@@ -259,6 +260,7 @@ def _objects(
         masks=Ragged.of(np.frombuffer(b"".join(masks), np.uint8), [len(mask) for mask in masks] or [0] * len(boxes)),
         is_difficult=is_difficult,
         places=np.arange(len(boxes), dtype=np.int32),
+        keypoints=np.zeros((len(boxes), 0, 3)),
     )
 
 

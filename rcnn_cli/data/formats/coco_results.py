@@ -11,6 +11,7 @@ from rcnn_cli.data.dataset import Array, Dataset, Id, Table
 from rcnn_cli.data.segmentation import Rle
 
 DETECTIONS = "detections.json"
+SURE_POINT = 0.2  # the confidence from which a keypoint is taken to be visible
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Results(Table):
     scores: Array
     areas: Array  # these decide which size range (small, medium, large) a false positive counts in
     masks: Array  # the `counts` of a compressed RLE whose size is that in `Images.frames`, or empty text
+    keypoints: Array  # [N, J, 3] as x, y and a confidence; J is 0 if there are none
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -43,6 +45,7 @@ class Result(msgspec.Struct, gc=False, omit_defaults=True):
     score: float
     bbox: tuple[float | None, ...] | None = None
     segmentation: Rle | list[list[float]] | None = None
+    keypoints: list[float] | None = None
 
 
 def result_rows(
@@ -55,9 +58,10 @@ def result_rows(
     """
     columns = (results.images.tolist(), results.labels.tolist(), results.scores.tolist(), results.boxes_xywh.tolist())
     masks: Sequence[Any] = results.rles(frames) if results.masks.any() else [None] * len(results)
+    points = results.keypoints.reshape(len(results), 3 * results.keypoints.shape[1]).tolist()
     return [
-        Result(image_ids[image], category, score, box, mask)
-        for image, label, score, box, mask in zip(*columns, masks)
+        Result(image_ids[image], category, score, box, mask, numbers or None)
+        for image, label, score, box, mask, numbers in zip(*columns, masks, points)
         if (category := category_ids[label - 1]) is not None
     ]
 

@@ -16,6 +16,7 @@ from rcnn_cli.data.dataset import TEXT, Array, Dataset, Id
 from rcnn_cli.data.file_names import match_names
 from rcnn_cli.data.formats.coco import WrittenBox, boxes_of, key, look_up
 from rcnn_cli.data.formats.coco_results import Results
+from rcnn_cli.data.formats.keypoints import parse_keypoints
 from rcnn_cli.data.segmentation import UNREADABLE, Polygons, Rle, as_rle, fits, parse_mask
 from rcnn_cli.files.read import read_json
 
@@ -29,6 +30,7 @@ class _Row(msgspec.Struct, gc=False):
     category_id: Id | None = None
     bbox: WrittenBox = None
     segmentation: msgspec.Raw = msgspec.Raw()
+    keypoints: msgspec.Raw = msgspec.Raw()
     file_name: Any = None
     name: Any = None  # of the class, from `rcnn predict`
     category_name: Any = None
@@ -47,6 +49,7 @@ class ResultsFile:
         self.name = str(path)
         self.rows = read_json(path, list[_Row], kind)
         self.has_masks = any(len(row.segmentation) > 4 or bytes(row.segmentation) not in _NO_MASK for row in self.rows)
+        self.has_keypoints = any(len(row.keypoints) > 4 for row in self.rows)
 
     def on(self, dataset: Dataset, findings: Findings, with_masks: bool) -> Results:
         """Return the detections that can be scored on `dataset`, with its image indices and labels."""
@@ -58,8 +61,13 @@ class ResultsFile:
             scores=np.array([row.score for row in self.rows], np.float64),
             areas=boxes[:, 2] * boxes[:, 3],
             masks=np.zeros(len(boxes), TEXT),
+            keypoints=self._keypoints(len(dataset.skeleton.names), findings),
         )
         has_box = np.isfinite(boxes).all(1)
+        if results.keypoints.size:  # as pycocotools does, a detection with no box gets that around its points
+            points = results.keypoints[~has_box, :, :2]
+            boxes[~has_box] = np.hstack([points.min(1), np.ptp(points, axis=1)])
+            results.areas[:] = boxes[:, 2] * boxes[:, 3]
         if self.has_masks and dataset.images.sizes.all() and (with_masks or not has_box.all()):
             self._add_masks(results, dataset, findings)
         is_listed = results.images >= 0
@@ -128,6 +136,13 @@ class ResultsFile:
         if len(dataset.files) > 1 and not is_named.all():
             findings.add("error", self.name, "to be scored on several files, each detection needs its class's `name`.")
         return labels
+
+    def _keypoints(self, count: int, findings: Findings) -> Array:
+        lists = [parse_keypoints(row.keypoints) or [] for row in self.rows] if count else [[]] * len(self.rows)
+        unfit = [place for place, numbers in enumerate(lists, 1) if len(numbers) != 3 * count]
+        what = f"whose `keypoints` are not three numbers for each of {count} points, by place in the list"
+        findings.group("error", self.name, unfit, "detection", what, "Correct or remove them.")
+        return np.zeros((len(lists), count, 3)) if unfit or not count else np.reshape(lists, (len(lists), count, 3))
 
     def _values(self, field: str, marked: Array) -> list[Id]:
         return list(dict.fromkeys(getattr(self.rows[place], field) for place in np.flatnonzero(marked)))

@@ -13,10 +13,10 @@ from rcnn_cli.config.fields import MOST_PIXELS
 from rcnn_cli.config.schema import AugmentConfig, Config
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.loading.examples import ROW_FIELDS, Example, Load, SampleSpec
-from rcnn_cli.data.loading.transforms import Transform, window_size
+from rcnn_cli.data.loading.regions import AROUND_AN_OBJECT, crop_start, draw_region, inside
+from rcnn_cli.data.loading.transforms import Transform, tile_zoom, window_size
 
-_LEAST_VISIBLE = 0.25  # a cut object with less of its box left is no longer one
-_AROUND_AN_OBJECT = 0.9  # the share of crops that are placed to hold an object; the others may be all background
+_LARGEST_OBJECT = 0.8  # of the window; a tile with a larger one is shown from further away
 _MOST_HUE_SHIFT = 0.05  # of the colour wheel, at an AUGMENT.COLOUR of 1
 
 
@@ -30,10 +30,10 @@ class _Piece(NamedTuple):
 def augmented_example(load: Load, dataset: Dataset, sample: SampleSpec, config: Config) -> Example:
     """What `load` gives, augmented."""
     options = config.AUGMENT
-    if options == AugmentConfig():
+    if options == AugmentConfig() and not config.is_tiled:
         return load(dataset, sample, config)
     rng = np.random.default_rng([sample.seed, 5])
-    window = window_size(sample.transform(dataset.images.sizes[sample.image], config).size, options.CROP)
+    window = window_size(dataset.images.sizes[sample.image], sample.short_side, config)
     cells = _mosaic_cells(window, rng) if rng.random() < options.MOSAIC else [np.array([0, 0, *window])]
     others = [
         sample._replace(image=int(rng.integers(len(dataset.images))), seed=int(rng.integers(1 << 31)))
@@ -41,8 +41,9 @@ def augmented_example(load: Load, dataset: Dataset, sample: SampleSpec, config: 
     ]
     pieces = []
     for each, cell in zip([sample, *others], cells):
-        example = load(dataset, _zoomed(each, options.ZOOM, rng), config)
-        piece = _cropped(_turned(_resized(example), options, rng), cell, rng)
+        zoom = float(np.exp(rng.uniform(*np.log(options.ZOOM))))
+        each = _of_region(dataset, each, zoom, cell, window, config, rng) if config.is_tiled else _zoomed(each, zoom)
+        piece = _cropped(_turned(_resized(load(dataset, each, config)), config, rng), cell, rng)
         pieces.append(piece._replace(image=_recoloured(piece.image, options.COLOUR, rng)))
     return _joined(pieces, cells, config)._replace(seed=sample.seed)
 
@@ -54,8 +55,25 @@ def _mosaic_cells(window: Array, rng: np.random.Generator) -> list[Array]:
     return [cell for cell in rng.permutation(cells) if (cell[2:] > cell[:2]).all()]
 
 
-def _zoomed(sample: SampleSpec, limits: tuple[float, float], rng: np.random.Generator) -> SampleSpec:
-    zoom = np.exp(rng.uniform(*np.log(limits)))
+def _of_region(
+    dataset: Dataset,
+    sample: SampleSpec,
+    zoom: float,
+    cell: Array,
+    window: Array,
+    config: Config,
+    rng: np.random.Generator,
+) -> SampleSpec:
+    """For a picture that is too large to be resized whole, the crop comes first."""
+    size = cell[2:] - cell[:2]
+    size = np.full(2, size.max()) if config.AUGMENT.QUARTER_TURNS else size
+    zoom *= float(tile_zoom(sample.short_side, sample.max_side, config))
+    region, zoom = draw_region(dataset, sample.image, size, zoom, _LARGEST_OBJECT * window.max(), rng)
+    short_side = max(1, round(zoom * min(region[2] - region[0], region[3] - region[1])))
+    return sample._replace(region=region, short_side=short_side, max_side=MOST_PIXELS)
+
+
+def _zoomed(sample: SampleSpec, zoom: float) -> SampleSpec:
     short_side, max_side = np.clip([zoom * sample.short_side, zoom * sample.max_side], 1, MOST_PIXELS).round()
     return sample._replace(short_side=int(short_side), max_side=int(max_side))
 
@@ -68,21 +86,27 @@ def _resized(example: Example) -> _Piece:
 
 
 def _moved(example: Example, order: list[int], factors: Array | int, shift: Array | int) -> Example:
-    """With the coordinates of all its boxes reordered, multiplied and shifted."""
+    """With the coordinates of all its boxes and points reordered, multiplied and shifted."""
     names = ("gt_boxes", "gt_extents", "proposals")
     moved = {name: (getattr(example, name)[:, order] * factors + shift).astype(np.float32) for name in names}
-    return example._replace(**moved)
+    points = example.gt_keypoints.copy()
+    xy = points[..., [axis % 2 for axis in order[:2]]]
+    points[..., :2] = xy * np.broadcast_to(factors, 4)[:2] + np.broadcast_to(shift, 4)[:2]
+    return example._replace(**moved, gt_keypoints=points)
 
 
-def _turned(piece: _Piece, options: AugmentConfig, rng: np.random.Generator) -> _Piece:
+def _turned(piece: _Piece, config: Config, rng: np.random.Generator) -> _Piece:
     """After the sampler's mirroring, a vertical flip and then a swap of the axes give all eight poses."""
     image, example = piece
-    swaps, flips = rng.random(2) < 0.5
-    if (options.VERTICAL_FLIPS or options.QUARTER_TURNS) and flips:
+    options = config.AUGMENT
+    swaps, flips = (rng.random(2) < 0.5) & [options.QUARTER_TURNS, options.VERTICAL_FLIPS or options.QUARTER_TURNS]
+    if swaps != flips and config.MODEL.KEYPOINTS_ON:  # each is a mirroring, and the two together a turn
+        example = example._replace(gt_keypoints=example.gt_keypoints[:, config.KRCNN.FLIP_IDX])
+    if flips:
         image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         example = _moved(example, [0, 3, 2, 1], np.array([1, -1, 1, -1]), np.array([0, 1, 0, 1]) * image.height)
         example = example._replace(gt_masks=example.gt_masks[:, ::-1])
-    if options.QUARTER_TURNS and swaps:
+    if swaps:
         image = image.transpose(Image.Transpose.TRANSPOSE)
         example = _moved(example, [1, 0, 3, 2], 1, 0)._replace(gt_masks=example.gt_masks.swapaxes(1, 2))
     return _Piece(image, example)
@@ -92,27 +116,24 @@ def _cropped(piece: _Piece, cell: Array, rng: np.random.Generator) -> _Piece:
     """As much of the image as fits `cell`, with boxes in the pixels of the window that the cell is in."""
     image, example = piece
     size = np.minimum(cell[2:] - cell[:2], image.size)
-    first, last = np.zeros(2), image.size - size  # where the crop may start
-    if len(example.gt_boxes) and rng.random() < _AROUND_AN_OBJECT:
-        box = example.gt_boxes[rng.integers(len(example.gt_boxes))]
-        first, last = np.sort([box[2:] - size, box[:2]], 0).clip(first, last)
-    start = rng.uniform(first, last).round().astype(int)
+    is_aimed = len(example.gt_boxes) and rng.random() < AROUND_AN_OBJECT
+    box = example.gt_boxes[rng.integers(len(example.gt_boxes))] if is_aimed else None
+    start = crop_start(size, np.array(image.size), box, rng)
     example = _moved(example, [0, 1, 2, 3], 1, np.tile(cell[:2] - start, 2))
     return _Piece(image.crop((*start.tolist(), *(start + size).tolist())), _cut(example, cell[:2], cell[:2] + size))
 
 
 def _cut(example: Example, low: Array, high: Array) -> Example:
     """Only what lies between the corners `low` and `high`."""
-
-    def inside(boxes: Array) -> tuple[Array, Array]:
-        cut = boxes.clip(np.tile(low, 2), np.tile(high, 2)).astype(np.float32)
-        return cut, (cut[:, 2:] - cut[:, :2]).prod(1) > _LEAST_VISIBLE * (boxes[:, 2:] - boxes[:, :2]).prod(1)
-
-    (boxes, kept), (proposals, is_proposed) = inside(example.gt_boxes), inside(example.proposals)
+    region = np.append(low, high).astype(np.float32)
+    (boxes, kept), (proposals, is_proposed) = inside(example.gt_boxes, region), inside(example.proposals, region)
     extras = {name: rows[kept] for name, rows in example.extras.items()}
     example = example._replace(
         gt_boxes=boxes[kept], gt_labels=example.gt_labels[kept], extras=extras, proposals=proposals[is_proposed]
     )
+    if len(points := example.gt_keypoints):
+        shows = ((points[..., :2] >= low) & (points[..., :2] <= high)).all(2, keepdims=True)
+        example = example._replace(gt_keypoints=(points * shows)[kept])
     if not len(example.gt_masks):
         return example
     masks, extents = example.gt_masks[kept], example.gt_extents[kept]

@@ -11,7 +11,8 @@ from PIL import Image
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.loading.examples import Example, SampleSpec, decode, example_of
+from rcnn_cli.data.loading.examples import Example, SampleSpec, decode_sample, example_of, with_points
+from rcnn_cli.data.loading.regions import objects_in
 from rcnn_cli.data.loading.transforms import Transform, resize_transform
 from rcnn_cli.data.segmentation import Polygons, Rle, as_rle, parse_mask, small_masks
 from rcnn_cli.messages import RunError
@@ -28,6 +29,7 @@ class LabelledImage:
     masks: Array | None  # [N, height, width] booleans, if the model has a mask head
     file_name: str  # as in the annotation file
     extras: dict[str, Array] = field(default_factory=dict)  # [N, ...] each; the model gets them as `batch.extras`
+    keypoints: Array | None = None  # [N, J, 3] as x, y and visibility, if the model has a keypoint head
 
 
 Augment = Callable[[LabelledImage, np.random.Generator], LabelledImage]
@@ -35,7 +37,8 @@ Augment = Callable[[LabelledImage, np.random.Generator], LabelledImage]
 
 def own_example(augment: Augment, dataset: Dataset, sample: SampleSpec, config: Config) -> Example:
     """`augment` draws from the sample's own seed, so a resumed run sees what an unbroken one would."""
-    given = _labelled_image(dataset, sample.image, config)
+    given = _labelled_image(dataset, sample, config)
+    sample = sample._replace(region=None)  # what `augment` returns is a picture in its own right
     planned = sample.transform(given.image.shape[1::-1], config)
     try:
         with seeded(sample.seed):  # torchvision's transforms, for one, take no generator
@@ -47,6 +50,8 @@ def own_example(augment: Augment, dataset: Dataset, sample: SampleSpec, config: 
     example = example_of(image, transform, config, sample.seed)._replace(
         gt_boxes=transform.boxes(changed.boxes), gt_labels=changed.labels, extras=changed.extras
     )
+    if changed.keypoints is not None:
+        example = with_points(example, changed.keypoints, config)
     if changed.masks is None:
         return example
     masks, extents = small_masks([_encoded(mask) for mask in changed.masks])
@@ -54,19 +59,21 @@ def own_example(augment: Augment, dataset: Dataset, sample: SampleSpec, config: 
     return example._replace(gt_masks=transform.masks(masks), gt_extents=extents)
 
 
-def _labelled_image(dataset: Dataset, image: int, config: Config) -> LabelledImage:
-    pixels = np.array(decode(dataset, image, config).image)
-    objects = dataset.objects_of(image)
-    objects = objects[~objects.is_crowd]
-    masks = None
+def _labelled_image(dataset: Dataset, sample: SampleSpec, config: Config) -> LabelledImage:
+    image, pixels = sample.image, np.array(decode_sample(dataset, sample, config).image)
+    size, origin = dataset.images.sizes[image].tolist(), sample.region[:2] if sample.region else (0, 0)
+    objects, boxes = objects_in(dataset, image, sample.region)
+    objects, boxes = objects[~objects.is_crowd], (boxes[~objects.is_crowd] - origin * 2).astype(np.float32)
+    masks = points = None
+    if config.MODEL.KEYPOINTS_ON:
+        points = objects.keypoints * [*dataset.images.box_scales[image], 1] - (*origin, 0)
     if config.MODEL.MASK_ON:
         masks = np.zeros((len(objects), *pixels.shape[:2]), bool)
         frame = dataset.images.frames[image].round().astype(int).tolist()
         for row in np.flatnonzero(objects.masks.lengths).tolist():
             drawn = Image.fromarray(rle_ops.decode(as_rle(parse_mask(objects.masks.row(row)), *frame)))
-            masks[row] = drawn.resize(pixels.shape[1::-1], Image.Resampling.NEAREST)
-    boxes = dataset.images.corners(objects.boxes_xywh, image).astype(np.float32)
-    return LabelledImage(pixels, boxes, objects.labels.copy(), masks, dataset.images.names[image])
+            masks[row] = drawn.resize(size, Image.Resampling.NEAREST).crop(sample.region)
+    return LabelledImage(pixels, boxes, objects.labels.copy(), masks, dataset.images.names[image], keypoints=points)
 
 
 def _checked(changed: LabelledImage, config: Config) -> LabelledImage:
@@ -85,6 +92,10 @@ def _checked(changed: LabelledImage, config: Config) -> LabelledImage:
     masks = np.asarray(changed.masks, bool) if config.MODEL.MASK_ON else None
     if masks is not None and len(boxes) and masks.shape != (len(boxes), *image.shape[:2]):
         raise ValueError(f"`masks` must be {[len(boxes), *image.shape[:2]]}, as the image is, not {list(masks.shape)}.")
+    points = np.asarray(changed.keypoints, float) if config.MODEL.KEYPOINTS_ON else None
+    shape = len(boxes), config.KRCNN.NUM_KEYPOINTS, 3
+    if points is not None and len(boxes) and (points.shape != shape or not np.isfinite(points).all()):
+        raise ValueError(f"`keypoints` must be {list(shape)} and finite, not {list(points.shape)}.")
     extras = {name: np.asarray(rows) for name, rows in changed.extras.items()}
     if unfit := [
         name for name, rows in extras.items() if rows.shape[:1] != (len(boxes),) or rows.dtype.kind not in "biuf"
@@ -95,7 +106,8 @@ def _checked(changed: LabelledImage, config: Config) -> LabelledImage:
     kept = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1))
     extras = {name: rows[kept].astype("f") if rows.dtype.kind == "f" else rows[kept] for name, rows in extras.items()}
     masks = None if masks is None else masks[kept]
-    return LabelledImage(image, boxes[kept], labels[kept].astype(np.int64), masks, changed.file_name, extras)
+    points = None if points is None else points[kept].reshape(len(kept), *shape[1:])
+    return LabelledImage(image, boxes[kept], labels[kept].astype(np.int64), masks, changed.file_name, extras, points)
 
 
 def _within(planned: Transform, size: tuple[int, int], sample: SampleSpec, config: Config) -> Transform:

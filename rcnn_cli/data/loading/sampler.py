@@ -10,7 +10,7 @@ import numpy as np
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.loading.examples import SampleSpec
-from rcnn_cli.data.loading.transforms import padded, resize_transform, window_size
+from rcnn_cli.data.loading.transforms import padded, window_size
 
 MAX_CANVASES = 12  # each one costs a GPU a captured graph or a few
 
@@ -41,16 +41,13 @@ class TrainingSampler:
     def __init__(self, original_sizes: Array, config: Config) -> None:
         self.config = config
         self.is_tall = original_sizes[:, 0] < original_sizes[:, 1]
-        train, rule = config.TRAIN, config.conventions.resize
-        sizes = resize_transform(
-            original_sizes[:, None], np.array(train.SCALES), train.MAX_SIZE, rule
-        ).size  # [I, scales, 2]
-        sizes = window_size(sizes, config.AUGMENT.CROP)
+        self.visits = visits_of(original_sizes, config)
+        sizes = window_size(original_sizes[:, None], np.array(config.TRAIN.SCALES), config)  # [I, scales, 2]
         self.canvases = choose_canvases(padded(sizes, max(32, config.pad_multiple)).reshape(-1, 2)).reshape(sizes.shape)
         self.epoch = self._epoch(0)
 
     def __call__(self, iteration: int) -> BatchSpec:
-        number = iteration * self.config.batch_size // len(self.is_tall)
+        number = iteration * self.config.batch_size // len(self.visits)
         if number != self.epoch.number:
             self.epoch = self._epoch(number)
         batch = iteration - self._first_iteration(number)
@@ -68,7 +65,7 @@ class TrainingSampler:
         )
 
     def _first_iteration(self, epoch: int) -> int:
-        return -(-epoch * len(self.is_tall) // self.config.batch_size)
+        return -(-epoch * len(self.visits) // self.config.batch_size)
 
     def _epoch(self, number: int) -> _Epoch:
         config = self.config
@@ -86,14 +83,21 @@ class TrainingSampler:
 
     def _samples(self, start: int, stop: int) -> tuple[Array, Array]:
         """A slice of the endless row of shuffled epochs: the images, and whether each is flipped."""
-        count, seed = len(self.is_tall), self.config.RNG_SEED
+        count, seed = len(self.visits), self.config.RNG_SEED
         images, flipped = [], []
         for epoch in range(start // count, -(-stop // count)):
-            images.append(np.random.default_rng([seed, 2, epoch]).permutation(count))
+            order = np.random.default_rng([seed, 2, epoch]).permutation(count)
+            images.append(self.visits[order])
             flipped_turn = np.random.default_rng([seed, 3, epoch // 2]).integers(2, size=count)
-            flipped.append((flipped_turn[images[-1]] == epoch % 2) & self.config.TRAIN.USE_FLIPPED)
+            flipped.append((flipped_turn[order] == epoch % 2) & self.config.TRAIN.USE_FLIPPED)
         kept = slice(start % count, start % count + stop - start)
         return np.concatenate(images)[kept], np.concatenate(flipped)[kept]
+
+
+def visits_of(original_sizes: Array, config: Config) -> Array:
+    """The images of an epoch. With tiles, each comes as often as covers half of it, since crops seek out objects."""
+    counts = np.ceil(original_sizes.prod(1) / (2 * config.TILE**2)).astype(int) if config.is_tiled else 1
+    return np.repeat(np.arange(len(original_sizes)), counts)
 
 
 def choose_canvases(sizes: Array) -> Array:

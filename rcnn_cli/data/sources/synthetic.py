@@ -1,4 +1,4 @@
-"""The demo's data: discs, squares and triangles on a noisy ground, with boxes and outlines."""
+"""The demo's data: discs, squares and triangles on a noisy ground, with boxes, outlines and keypoints."""
 
 import io
 import math
@@ -14,12 +14,13 @@ from rcnn_cli.files.paths import cache_folder
 
 SHAPES = {"shapes_train": 400, "shapes_val": 48}
 _CORNERS = {"disc": 24, "square": 4, "triangle": 3}
+_SKELETON = {"keypoints": ["left", "centre", "right"], "skeleton": [[1, 2], [2, 3]]}
 _WIDTH, _HEIGHT = 160, 128
 
 
 def shapes_file(name: str) -> Path:
     """The annotation file of one of `SHAPES`, generated into the cache the first time."""
-    path = cache_folder() / "shapes" / f"{name}.json"
+    path = cache_folder() / "shapes-2" / f"{name}.json"
     if not path.exists():
         write_shapes(path, SHAPES[name])
     return path
@@ -39,7 +40,7 @@ def write_shapes(path: Path, count: int) -> None:
         images.append({"id": number, "file_name": name, "width": _WIDTH, "height": _HEIGHT})
         for drawn in objects:
             annotations.append({"id": len(annotations) + 1, "image_id": number, **drawn})
-    categories = [{"id": label, "name": name} for label, name in enumerate(_CORNERS, 1)]
+    categories = [{"id": label, "name": name} | _SKELETON for label, name in enumerate(_CORNERS, 1)]
     write_json(path, {"images": images, "annotations": annotations, "categories": categories})
 
 
@@ -63,7 +64,9 @@ def _scene(rng: random.Random) -> tuple[Image.Image, list[dict[str, Any]]]:
         ImageDraw.Draw(image).polygon(outline.ravel().tolist(), colour)
         box = [*outline.min(0).tolist(), *np.ptp(outline, axis=0).round(1).tolist()]
         area = round(corners * radius**2 * math.sin(2 * math.pi / corners) / 2, 1)
+        points = [number for step in (-0.4, 0, 0.4) for number in (round(x + step * radius, 1), round(y, 1), 2)]
+        polygons = [outline.ravel().tolist()]
         objects.append(
-            {"category_id": label + 1, "bbox": box, "area": area, "segmentation": [outline.ravel().tolist()]}
+            {"category_id": label + 1, "bbox": box, "area": area, "segmentation": polygons, "keypoints": points}
         )
     return image, objects

@@ -101,6 +101,7 @@ def _held_out(dataset: Dataset, findings: Findings, earlier: Split | None) -> Ar
 def _cleaned(train: Dataset, val: Dataset, config: Config, findings: Findings) -> Data:
     val = for_scoring(val, findings) if len(val.objects) else val
     val = labelled_as(val, train.classes, "the training data", findings)
+    val = val if findings.errors else val.with_skeleton(train.skeleton, "the training data")
     train = for_training(train, config, findings)
     if not findings.errors:
         if train.objects.is_crowd.all():

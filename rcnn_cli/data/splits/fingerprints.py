@@ -32,7 +32,7 @@ def _described(dataset: Dataset, names: object, more: Iterable[Array]) -> str:
     for column in (
         *(images.digests, images.sizes, images.upright, images.box_scales),
         *(objects.images, objects.labels, objects.boxes_xywh, objects.is_crowd),
-        *(objects.masks.values, images.proposals.values, *more),
+        *(objects.masks.values, objects.keypoints, images.proposals.values, *more),
     ):
         digest.update(np.ascontiguousarray(column).data)
     return f"{counted(len(images), 'image')}, {counted(len(objects), 'box')}, checksum {digest.hexdigest()[:16]}"

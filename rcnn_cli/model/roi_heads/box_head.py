@@ -119,13 +119,16 @@ class BoxHead(KernelModule):
         return box_ops.decode(rois, deltas / self.delta_weights, self.max_log_growth)
 
     def detect(self, pyramid: Pyramid, proposals: Proposals, batch: Batch) -> Detections:
-        logits, deltas = self(pyramid, proposals.boxes, proposals.valid)
-        return self.select(proposals.boxes, logits.softmax(2) * proposals.valid[..., None], deltas, batch)
+        return self.select(*self.scored_boxes(pyramid, proposals, batch))
 
-    def select(self, rois: Tensor, scores: Tensor, deltas: Tensor, batch: Batch) -> Detections:
-        """Move each RoI for every class, and keep the best of those boxes by their `scores` [B, R, K]."""
-        boxes = self.decode_boxes(rois, deltas, batch).expand(-1, -1, scores.shape[2] - 1, -1)
-        boxes = boxes.transpose(1, 2)  # [B, K - 1, R, 4]
+    def scored_boxes(self, pyramid: Pyramid, proposals: Proposals, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each RoI's box for each class, as `decode_boxes` gives it, and its scores [B, R, K]."""
+        logits, deltas = self(pyramid, proposals.boxes, proposals.valid)
+        return self.decode_boxes(proposals.boxes, deltas, batch), logits.softmax(2) * proposals.valid[..., None]
+
+    def select(self, boxes: Tensor, scores: Tensor) -> Detections:
+        """Keep the best of the `scored_boxes`."""
+        boxes = boxes.expand(-1, -1, scores.shape[2] - 1, -1).transpose(1, 2)  # [B, K - 1, R, 4]
         scores = scores[..., 1:].transpose(1, 2)
         return select_detections(boxes, scores, self.score_threshold, self.test_config, self.conventions, self.kernels)
 

@@ -17,7 +17,7 @@ from rcnn_cli.model.roi_heads.pooler import Pooler
 from rcnn_cli.model.roi_heads.targets import RoiTargets, relabel_rois
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.pyramid import Pyramid
-from rcnn_cli.structures import Batch, Detections, Proposals
+from rcnn_cli.structures import Batch, Proposals
 
 
 class Cascade(BoxHead):
@@ -43,7 +43,7 @@ class Cascade(BoxHead):
                 targets = relabel_rois(boxes, targets.valid, batch, next_iou, self.conventions.offset, self.kernels)
         return {name: torch.stack([each[name] for each in losses]).sum() for name in losses[0]}
 
-    def detect(self, pyramid: Pyramid, proposals: Proposals, batch: Batch) -> Detections:
+    def scored_boxes(self, pyramid: Pyramid, proposals: Proposals, batch: Batch) -> tuple[Tensor, Tensor]:
         """The last stage's boxes, with the mean of all the stages' scores."""
         *earlier, last = self.stages()
         rois, scores = proposals.boxes, []
@@ -54,7 +54,7 @@ class Cascade(BoxHead):
             rois = box_ops.rescale(boxes, batch.scales[:, None], self.conventions.offset)
         logits, deltas = last(pyramid, rois, proposals.valid)
         mean = torch.stack([*scores, logits.softmax(2)]).mean(0)
-        return last.select(rois, mean * proposals.valid[..., None], deltas, batch)
+        return last.decode_boxes(rois, deltas, batch), mean * proposals.valid[..., None]
 
 
 def _refined(stage: BoxHead, rois: Tensor, logits: Tensor, deltas: Tensor, batch: Batch) -> Tensor:

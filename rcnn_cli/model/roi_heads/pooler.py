@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 
 from rcnn_cli.config.conventions import Conventions
-from rcnn_cli.config.model_schema import BoxHeadConfig, FpnConfig, MaskHeadConfig
+from rcnn_cli.config.model_schema import BoxHeadConfig, FpnConfig, KeypointHeadConfig, MaskHeadConfig
 from rcnn_cli.model.layers import KernelModule
 from rcnn_cli.ops.pyramid import Pyramid
 from rcnn_cli.ops.roi_align import roi_levels, roi_windows
 
+HeadConfig = BoxHeadConfig | MaskHeadConfig | KeypointHeadConfig
+
 
 class Pooler(KernelModule):
-    def __init__(
-        self, head: BoxHeadConfig | MaskHeadConfig, fpn: FpnConfig, finest_stride: int, conventions: Conventions
-    ) -> None:
+    def __init__(self, head: HeadConfig, fpn: FpnConfig, finest_stride: int, conventions: Conventions) -> None:
         super().__init__()
         self.head, self.bins, self.samples = head, head.ROI_XFORM_RESOLUTION, head.ROI_XFORM_SAMPLING_RATIO
         self.fpn, self.finest_stride, self.conventions = fpn, finest_stride, conventions

@@ -47,7 +47,7 @@ def roi_targets(
 
     Crowd regions are not among the objects. In Detectron they are, and a proposal on one learns some other box.
     """
-    candidates = _candidates(proposals, batch, train.JITTERED_BOXES, offset)
+    candidates = candidates_of(proposals, batch, train.JITTERED_BOXES, offset)
     matches = kernels.match(candidates.boxes, candidates.valid, batch.gt_boxes, batch.gt_valid)
     keys = kernels.random_keys(candidates.ids, ~batch.seeds)  # other draws than the anchors'
     drawn = sample_rois(matches.iou, candidates.valid, keys, train)
@@ -96,7 +96,7 @@ def relabel_rois(
     return label_rois(Candidates(boxes, valid, places), matches, everything, batch, least_iou, offset)
 
 
-def _candidates(proposals: Proposals, batch: Batch, jittered: int, offset: int) -> Candidates:
+def candidates_of(proposals: Proposals, batch: Batch, jittered: int, offset: int) -> Candidates:
     """The objects' own boxes join the proposals, so that the head has foreground to learn from at the first step."""
     guesses = box_ops.rescale(proposals.boxes, 1 / batch.scales[:, None], offset)
     has_guess = proposals.valid

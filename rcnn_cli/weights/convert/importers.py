@@ -18,7 +18,7 @@ _NOT_WEIGHTS = re.compile(
     r"|.*loss_normalizer|n_averaged"
 )
 # torchvision's COCO_V1 detectors were trained with no epsilon in their norms, and only their checksums say so.
-_WITHOUT_EPSILON = ("258fb6c6", "bf2d0c1e", "eeacb38b")
+_WITHOUT_EPSILON = ("258fb6c6", "bf2d0c1e", "eeacb38b", "fc266e95")
 _EPSILON = 1e-5
 _BGR_MEANS = RGB_MEANS[::-1]
 _BGR_STDS = RGB_STDS[::-1]
@@ -49,6 +49,8 @@ def imported(source: str, path: Path, theirs: Tensors, extras: dict[str, Any], e
 
 def _from_detectron(source: str, blobs: Tensors, extras: dict[str, Any]) -> Weights:
     theirs = {name: tensor for blob, tensor in blobs.items() if (name := key_maps.dotted(blob))}
+    if "kps_score_lowres.weight" in theirs:  # `kps_score` is then a fixed bilinear filter
+        theirs = {name: tensor for name, tensor in theirs.items() if not name.startswith("kps_score.")}
     # Batch norm statistics in a backbone's file are applied, as Detectron2 does. In a Detectron detector's file they
     # are unused leftovers.
     is_whole = infer_config.count(theirs, r"(conv_rpn|cls_score|retnet_cls_pred)\.weight") > 0
@@ -93,7 +95,7 @@ def _from_torchvision(source: str, theirs: Tensors, epsilon: float) -> Weights:
     tensors = _ours(theirs, key_maps.torchvision_detector(finest), epsilon)
     if later := [name for name in tensors if name.startswith(("backbone.fpn.", "rpn.head.", "roi_heads.", "head."))]:
         raise InputError(
-            f"{source} has layers that torchvision's first Faster R-CNN, Mask R-CNN and RetinaNet lack: "
+            f"{source} has layers that torchvision's first Faster, Mask and Keypoint R-CNN and RetinaNet lack: "
             f"{first_few(later)}."
         )
     implied_settings = {**IMAGENET_RGB, "MODEL.CONVENTIONS": "torchvision", **_torch_detector(tensors, samples=2)}
@@ -111,6 +113,7 @@ def _torch_detector(tensors: Tensors, samples: int) -> Settings:
     by_head: dict[str, Settings] = {
         "box_head.classes": {"FAST_RCNN.ROI_XFORM_SAMPLING_RATIO": samples},
         "mask_head.logits": {"MRCNN.ROI_XFORM_SAMPLING_RATIO": samples},
+        "keypoint_head.logits": {"KRCNN.ROI_XFORM_SAMPLING_RATIO": samples},
         "classes": {"RETINANET.ASPECT_RATIOS": (0.5, 1.0, 2.0)},
     }
     settings: Settings = {**infer_config.box_sharing(tensors), "FPN.COARSEST_STRIDE": 32}

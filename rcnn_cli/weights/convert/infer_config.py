@@ -5,6 +5,7 @@ import re
 
 from rcnn_cli.config.keys import Settings
 from rcnn_cli.config.parse import read_layers
+from rcnn_cli.config.skeletons import COCO_NAMES, COCO_SKELETON, mirror_twins
 from rcnn_cli.model.backbone.resnet import BLOCKS
 from rcnn_cli.weights.types import Tensors
 
@@ -74,7 +75,7 @@ def detector_config(tensors: Tensors) -> tuple[Settings, ...]:
     if baseline == "retinanet":
         settings |= _retina_settings(tensors)
     elif baseline != "rpn":
-        settings |= _box_head_settings(tensors) | _mask_head_settings(tensors)
+        settings |= _box_head_settings(tensors) | _mask_head_settings(tensors) | _keypoint_head_settings(tensors)
     return (*read_layers(f"{baseline}_R-50-{'FPN' if has_pyramid else 'C4'}_1x"), settings)
 
 
@@ -129,3 +130,20 @@ def _mask_head_settings(tensors: Tensors) -> Settings:
         width = len(tensors["mask_head.convs.0.weight"])
         settings["MRCNN.CONV_HEAD_DIM"] = 0 if width == logits.shape[1] else width
     return settings
+
+
+def _keypoint_head_settings(tensors: Tensors) -> Settings:
+    """The tensors do not name their points. Seventeen are taken to be COCO's."""
+    if (logits := tensors.get("keypoint_head.logits.bias")) is None:
+        return {}
+    baseline = read_layers("e2e_keypoint_rcnn_R-50-FPN_1x")[-1]
+    settings = {name: value for name, value in baseline.items() if name.startswith(("KRCNN.", "MODEL.KEYPOINTS_ON"))}
+    is_coco = len(logits) == len(COCO_NAMES)
+    return settings | {
+        "KRCNN.NUM_STACKED_CONVS": count(tensors, r"keypoint_head\.convs\.\d+\.weight"),
+        "KRCNN.CONV_HEAD_DIM": len(tensors["keypoint_head.convs.0.weight"]),
+        "KRCNN.NUM_KEYPOINTS": len(logits),
+        "KRCNN.NAMES": COCO_NAMES if is_coco else tuple(map(str, range(len(logits)))),
+        "KRCNN.FLIP_IDX": mirror_twins(COCO_NAMES) if is_coco else (),
+        "KRCNN.SKELETON": COCO_SKELETON if is_coco else (),
+    }

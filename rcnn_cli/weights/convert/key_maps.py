@@ -46,6 +46,7 @@ def torchvision_detector(finest_level: int) -> Table:
     for index in range(8):
         masks = (f"roi_heads.mask_head.mask_fcn{index + 1}", f"roi_heads.mask_head.{index}.0")
         table |= dict.fromkeys(masks, f"mask_head.convs.{index}")
+        table[f"roi_heads.keypoint_head.{2 * index}"] = f"keypoint_head.convs.{index}"
         for theirs, ours in (("classification", "class_tower"), ("regression", "box_tower")):
             at = f"head.{theirs}_head.conv"
             table |= dict.fromkeys((f"{at}.{2 * index}", f"{at}.{index}.0"), f"{ours}.{index}")
@@ -62,6 +63,7 @@ def torchvision_detector(finest_level: int) -> Table:
         "roi_heads.box_predictor.bbox_pred": "box_head.deltas",
         "roi_heads.mask_predictor.conv5_mask": "mask_head.upsample",
         "roi_heads.mask_predictor.mask_fcn_logits": "mask_head.logits",
+        "roi_heads.keypoint_predictor.kps_score_lowres": "keypoint_head.logits",
         "head.classification_head.cls_logits": "classes",
         "head.regression_head.bbox_reg": "deltas",
     }
@@ -81,6 +83,7 @@ def detectron2() -> Table:
         table |= {f"backbone.fpn_{kind}{level}": f"fpn.{kind}.p{level}" for kind in ("lateral", "output")}
     for index in range(8):
         table[f"roi_heads.mask_head.mask_fcn{index + 1}"] = f"mask_head.convs.{index}"
+        table[f"roi_heads.keypoint_head.conv_fcn{index + 1}"] = f"keypoint_head.convs.{index}"
         table |= {f"head.{theirs}_subnet.{2 * index}": f"{ours}.{index}" for theirs, ours in _RETINA_TOWERS}
     table |= _detectron2_box_head("", "box_head") | _detectron2_box_head(".0", "box_head")
     for index in range(8):  # a cascade numbers all of its stages, and we number those after the first
@@ -95,6 +98,7 @@ def detectron2() -> Table:
             "proposal_generator.rpn_head.anchor_deltas": "rpn.deltas",
             "roi_heads.mask_head.deconv": "mask_head.upsample",
             "roi_heads.mask_head.predictor": "mask_head.logits",
+            "roi_heads.keypoint_head.score_lowres": "keypoint_head.logits",
             "head.cls_score": "classes",
             "head.bbox_pred": "deltas",
         }
@@ -122,6 +126,7 @@ def detectron() -> Table:
     for index in range(8):
         table[f"head_conv{index + 1}"] = f"box_head.trunk.convs.{index}"
         table |= dict.fromkeys((f"_[mask]_fcn{index + 1}", f"_mask_fcn{index + 1}"), f"mask_head.convs.{index}")
+        table[f"conv_fcn{index + 1}"] = f"keypoint_head.convs.{index}"
         table |= {f"retnet_{theirs}_conv_n{index}": f"{ours}.{index}" for theirs, ours in _RETINA_TOWERS}
     return _with_norms(
         table
@@ -135,6 +140,8 @@ def detectron() -> Table:
             "bbox_pred": "box_head.deltas",
             "conv5_mask": "mask_head.upsample",
             "mask_fcn_logits": "mask_head.logits",
+            "kps_score_lowres": "keypoint_head.logits",
+            "kps_score": "keypoint_head.logits",
             "retnet_cls_pred": "classes",
             "retnet_bbox_pred": "deltas",
         }

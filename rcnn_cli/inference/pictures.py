@@ -1,0 +1,84 @@
+"""Detecting in one picture at a time, where that takes more than one look: in its tiles, or in several views."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from PIL import Image
+
+from rcnn_cli.config.schema import Config
+from rcnn_cli.data.dataset import Array
+from rcnn_cli.data.loading.collate import collate
+from rcnn_cli.data.loading.examples import SampleSpec, example_of
+from rcnn_cli.data.loading.transforms import tile_zoom
+from rcnn_cli.inference.batching import batches_by_canvas
+from rcnn_cli.inference.runner import TOO_LARGE, InferenceRunner
+from rcnn_cli.inference.tiles import merged, placed, tiles_of
+from rcnn_cli.inference.views import InViews, View, uses_views
+from rcnn_cli.model.faster_rcnn import FasterRcnn
+from rcnn_cli.progress import Progress
+from rcnn_cli.runtime.async_copy import AsyncCopy
+from rcnn_cli.runtime.out_of_memory import advising_on_oom
+from rcnn_cli.structures import ImageDetections
+
+NO_PROPOSALS = np.zeros((0, 4), np.float32)
+_FAR_LARGER = 2  # times the side of the pictures that the model learnt from
+
+
+def takes_several_looks(config: Config) -> bool:
+    return config.is_tiled or uses_views(config)
+
+
+def shrinking_warning(name: str, size: Array, config: Config) -> str | None:
+    """Return what to say of a picture that is far larger than those of training, and is resized whole."""
+    if config.is_tiled or not config.TRAINED_SIZE or size.prod() <= _FAR_LARGER**2 * np.prod(config.TRAINED_SIZE):
+        return None
+    shorter, longer = config.TRAINED_SIZE
+    return (
+        f"{name} is {size[0]}x{size[1]} pixels, and the model learnt from about {longer}x{shorter}. It is shrunk to "
+        f"fit, which suits a sharper picture of the same kind of scene. If it shows a wider one, its objects are now "
+        f"too small to find: give --tile {longer} (TILE {longer})."
+    )
+
+
+def detect_in_picture(
+    runner: InferenceRunner, picture: Image.Image, proposals: Array = NO_PROPOSALS
+) -> ImageDetections:
+    config = runner.config
+    usual = View(config.TEST.SCALE, config.TEST.MAX_SIZE)
+    if not config.is_tiled:
+        return next(_detect_each(runner, [picture], usual, proposals))
+    tiles = tiles_of(*picture.size, config.TILE)
+    sides = np.minimum(picture.size, config.TILE) * tile_zoom(usual.short_side, usual.max_side, config)
+    view = View(max(1, round(sides.min())), round(sides.max()) + 1)
+    by_tile: list[ImageDetections] = []
+    with Progress("detecting", len(tiles), "tile") as progress:
+        for found in _detect_each(runner, (picture.crop(tile.box.tolist()) for tile in tiles), view):
+            by_tile.append(placed(found, tiles[len(by_tile)].box[:2]))
+            progress.advance()
+    if len(tiles) == 1:
+        return by_tile[0]
+    factor = max(1, int(max(min(picture.size) / usual.short_side, max(picture.size) / usual.max_side) / 2))
+    of_whole = placed(next(_detect_each(runner, [picture.reduce(factor)], usual)), np.zeros(2), factor)
+    of_whole = of_whole._replace(boxes=np.minimum(of_whole.boxes, np.array(picture.size * 2, np.float32)))
+    return merged(tiles, by_tile, of_whole, config)
+
+
+def _detect_each(
+    runner: InferenceRunner, images: Iterable[Image.Image], view: View, proposals: Array = NO_PROPOSALS
+) -> Iterator[ImageDetections]:
+    """The detections of `images`, which are all of one size, in their order."""
+    config, model = runner.config, runner.model
+    if uses_views(config) and isinstance(model, FasterRcnn):
+        for image in images:
+            with runner.runtime.active(), torch.no_grad(), advising_on_oom(TOO_LARGE):
+                found = AsyncCopy(InViews(model, runner.to_device, image, proposals, view).detect())
+            yield from found.read().by_image()
+        return
+    sample = SampleSpec(0, view.short_side, view.max_side)
+    examples = (example_of(image, sample.transform(image.size, config), config) for image in images)
+    sized = ((example, example.transform.size) for example in examples)
+    for some in runner(
+        collate(some, canvas) for canvas, some in batches_by_canvas(sized, config, runner.runtime.pixels_at_once)
+    ):
+        yield from some
