@@ -18,7 +18,10 @@ from rcnn_cli.data.loading.collate import collate
 from rcnn_cli.data.loading.examples import unlabelled_example
 from rcnn_cli.data.loading.transforms import padded
 from rcnn_cli.files.atomic import write_bytes
+from rcnn_cli.inference.pictures import for_one_tile
 from rcnn_cli.inference.runner import THRESHOLD, InferenceRunner
+from rcnn_cli.inference.tiles import OVERLAP
+from rcnn_cli.inference.views import uses_views
 from rcnn_cli.messages import InputError, RunError, log
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.runtime.device import Runtime
@@ -34,10 +37,14 @@ _COMPARED = 20  # of an image's detections; further down, near ties fall either 
 def export_onnx(model: Detector, classes: Classes, threshold: float, path: Path) -> dict[str, Any]:
     if model.config.stored_proposals:
         raise InputError("A Fast R-CNN needs stored proposals, so it has no graph that starts from a picture.")
+    if uses_views(model.config):
+        raise InputError("An ONNX model takes one look at a picture. Turn test-time augmentation off to export it.")
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
         raise InputError(f"Exporting to ONNX needs the `onnx` extra: pip install {' '.join(missing)}")
     from rcnn_cli.export.onnx_network import onnx_model, output_names
 
+    if model.config.is_tiled:
+        model.config = for_one_tile(model.config)
     log.info("Tracing the model, which takes a minute or so.")
     for chatty in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
@@ -51,6 +58,10 @@ def export_onnx(model: Detector, classes: Classes, threshold: float, path: Path)
         "pixel_range": json.dumps(model.config.PIXEL_RANGE),
         "image": f"{_DEEP_INPUT if model.config.PIXEL_RANGE else _INPUT}, of {SIZES}",
     }
+    tiling = []
+    if model.config.is_tiled:
+        facts["tile"] = json.dumps({"side": model.config.TILE, "least_overlap": OVERLAP})
+        tiling = [f"The model works on tiles of {model.config.TILE} pixels, and the graph takes one at a time."]
     for key, value in facts.items():
         graph.metadata_props.add(key=key, value=value)
     content = graph.SerializeToString()
@@ -66,6 +77,7 @@ def export_onnx(model: Detector, classes: Classes, threshold: float, path: Path)
         "score_error": score_error,
         "notes": [
             f"It takes a picture as {facts['image']}, and resizes it itself.",
+            *tiling,
             f"In ONNX Runtime, on pictures of three sizes, its boxes are within {box_error:.1g} px of ours and its "
             f"scores within {score_error:.1g}.",
         ],

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from rcnn_cli.config.merge import updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.loading.collate import collate
@@ -39,6 +40,12 @@ def shrinking_warning(name: str, size: Array, config: Config) -> str | None:
         f"fit, which suits a sharper picture of the same kind of scene. If it shows a wider one, its objects are now "
         f"too small to find: give --tile {longer} (TILE {longer})."
     )
+
+
+def for_one_tile(config: Config) -> Config:
+    """The config under which a whole tile, given as a picture, is resized as it is among the others."""
+    side = round(config.TILE * float(tile_zoom(config.TEST.SCALE, config.TEST.MAX_SIZE, config)))
+    return updated(config, {"TEST.SCALE": side, "TEST.MAX_SIZE": side})
 
 
 def detect_in_picture(

@@ -74,7 +74,7 @@ def test_each_kind_learns_the_demos_shapes(kind, rcnn):
     metrics = train(rcnn, kind, "SOLVER.MAX_ITER=400", "TEST.EVAL_COUNT=0", "TRAIN.BATCH_SIZE_PER_IM=32")
     scores = {
         task: metrics[task].get("AP50", metrics[task]["AR100"])
-        for task in ("bbox", "segm", "proposals")
+        for task in ("bbox", "segm", "keypoints", "proposals")
         if task in metrics
     }
     print(kind, scores)

@@ -26,6 +26,7 @@ from tests.untrained import untrained
             for case in [
                 ("retinanet", "torchvision"),
                 ("faster", "detectron2"),
+                ("keypoint", "detectron2"),
                 ("mask_c4", "detectron"),
                 ("rpn", "torchvision"),
             ]

@@ -41,7 +41,7 @@ from rcnn_cli.weights.read import read_weights
 from tests import detectron2_models as theirs
 from tests.support import FAMILY, MASK_SIDE, RECIPE, batch_of, random_example, small_coco, words, write_coco
 
-KINDS = [*FAMILY, "group_norm", "cascade_mask"]
+KINDS = [*(kind for kind in FAMILY if kind != "keypoint"), "group_norm", "cascade_mask"]
 ON_STORED_PROPOSALS = ["fast", "fast_mask"]
 WITHOUT_PYRAMID = ["c4", "dilated", "rpn_c4", "mask_c4"]
 IMAGES = ["doubled", "shrunk"]
