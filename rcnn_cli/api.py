@@ -197,6 +197,7 @@ def compare(
 
     `options` are those of `evaluate`, and apply to both.
     """
+    from rcnn_cli.data.formats.coco_results import DETECTIONS
     from rcnn_cli.data.splits.of_run import run_of
     from rcnn_cli.evaluation.comparison import WRITTEN, write_comparison
 
@@ -205,6 +206,9 @@ def compare(
     run = next((source for side, source in sources.items() if side not in files and run_of(source)), None)
     output_dir = request_of(options.get("cfg"), options.get("overrides")).build().OUTPUT_DIR
     with results_folder(_path(output), output_dir, "compare", WRITTEN) as folder:
+        written = [(folder / side / DETECTIONS).resolve() for side in sources if side not in files]
+        if lost := [sources[side] for side in files if expand_home(sources[side]).resolve() in written]:
+            raise InputError(f"Comparing into {folder} would overwrite {lost[0]}. Give another folder with -o.")
         # A results file is scored on the data and the split of the run that it is compared with.
         first, second = (
             evaluate(run, data, split, detections=source, output=folder / side, **options)

@@ -43,7 +43,7 @@ COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "train": (train.train, "Train a detector, or resume a run."),
     "eval": (evaluate.evaluate, "Score a model, or a file of detections."),
     "compare": (compare.compare, "Say whether one model is better than another."),
-    "predict": (predict.predict, "Detect objects in images."),
+    "predict": (predict.predict, "Detect objects in images and videos."),
     "check": (check.check, "Find the mistakes in a data set."),
     "convert": (convert.convert, "Write a data set as COCO or YOLO."),
     "inspect-anchors": (inspect_anchors.inspect_anchors, "Show how well the anchors cover the boxes."),

@@ -23,6 +23,7 @@ def predict(
         ),
     ] = None,
     pictures: Annotated[bool, Option(help="Draw the detections on a copy of each image.")] = True,
+    every: Annotated[int, Option(min=1, metavar="N", help="Take one frame in so many, of a video, GIF or TIFF.")] = 1,
     format: Annotated[
         o.Formats | None,
         Option(metavar="|".join(o.Formats), help="Also write the detections as a data set, to be corrected by hand."),
@@ -35,19 +36,20 @@ def predict(
     plain: o.Plain = False,
     as_json: o.Json = False,
 ) -> None:
-    """Detect objects in images, and write detections.json and pictures.
+    """Detect objects in images and videos, and write detections.json and pictures.
 
-    MODEL is a run's folder or any weights. A PATH is an image, or a folder, which is searched with its subfolders.
+    MODEL is a run's folder or any weights. A PATH is an image, a video, or a folder of images and subfolders.
     Every page of a TIFF or GIF is an image. A damaged image is named, and the rest go on.
 
     \b
     Examples:
       rcnn predict runs/mine photos/ one_more.jpg --threshold 0.3 -o found
       rcnn predict runs/mine unlabelled/ --format yolo -o prelabels
+      rcnn predict runs/mine clip.mp4 --every 5
     """
     from rcnn_cli.data.formats.coco_results import DETECTIONS
     from rcnn_cli.inference.inputs import find_pages
-    from rcnn_cli.inference.outputs import picture_names, predict_files
+    from rcnn_cli.inference.outputs import Job, picture_names, predict_files
     from rcnn_cli.inference.prelabels import PRELABELS, REVIEW, require_apart
 
     sources, overrides = o.split_overrides(words)
@@ -55,7 +57,7 @@ def predict(
         raise InputError("Give a model, and then at least one image or folder.")
     request = api.request_of(cfg, o.settings_of(overrides, tile))
     with results_folder(output, request.build().OUTPUT_DIR, "predict", [DETECTIONS]) as folder:
-        pages = find_pages(sources[1:])
+        pages = find_pages(sources[1:], every)
         names = picture_names(pages, folder) if pictures else []
         if format:
             require_apart(pages, folder)
@@ -64,7 +66,9 @@ def predict(
                 sources[0], device, precision=precision.value, plain=plain, cfg=cfg, overrides=request.cli_overrides
             )
             threshold = predictor.threshold if threshold is None else threshold
-            summary = predict_files(predictor, pages, threshold, folder, names, format.value if format else None)
+            summary = predict_files(
+                predictor, Job(pages, names, folder, threshold, every, format.value if format else None)
+            )
     if as_json:
         print_json(summary)
         return

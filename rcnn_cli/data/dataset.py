@@ -147,6 +147,7 @@ class Dataset:
     objects: Objects
     frequencies: dict[str, str] = field(default_factory=dict)  # LVIS's `r`, `c` or `f` for each class
     skeleton: Skeleton = Skeleton()  # noqa: RUF009
+    file_keypoints: tuple[str, ...] = ()  # their names in the annotation file's order, if that is not the skeleton's
     decoded_folder: Path | None = None  # where a run keeps its large pictures; see loading/regions.py
 
     @property
@@ -202,8 +203,10 @@ class Dataset:
             raise InputError(
                 f"{self.source} has the keypoints {first_few(ours, 20)}, but {owner} has {first_few(theirs, 20)}."
             )
-        points = self.objects.keypoints if by_place else self.objects.keypoints[:, list(map(ours.index, theirs))]
-        return replace(self, skeleton=other, objects=replace(self.objects, keypoints=points))
+        if by_place:
+            return replace(self, skeleton=other)
+        objects = replace(self.objects, keypoints=self.objects.keypoints[:, list(map(ours.index, theirs))])
+        return replace(self, skeleton=other, objects=objects, file_keypoints=self.file_keypoints or ours)
 
     def category_ids(self) -> dict[str, Id]:
         """Map each class name to its category id in the annotation file: the first, if several share the name."""
@@ -233,7 +236,10 @@ def union(datasets: Sequence[Dataset]) -> Dataset:
         return datasets[0]
     classes = tuple(dict.fromkeys(name for dataset in datasets for name in dataset.classes))
     starts = np.cumsum([0, *(len(dataset.images) for dataset in datasets)])
-    parts = [each.with_classes(classes).with_skeleton(datasets[0].skeleton, datasets[0].source) for each in datasets]
+    fullest = max(
+        datasets, key=lambda each: (any(not name.isdigit() for name in each.skeleton.names), *map(len, each.skeleton))
+    )
+    parts = [each.with_classes(classes).with_skeleton(fullest.skeleton, fullest.source) for each in datasets]
     objects = [replace(part.objects, images=part.objects.images + start) for part, start in zip(parts, starts)]
     return Dataset(
         files=tuple(file for dataset in datasets for file in dataset.files),
@@ -242,5 +248,5 @@ def union(datasets: Sequence[Dataset]) -> Dataset:
         images=Images.joined([part.images for part in parts]),
         objects=Objects.joined(objects),
         frequencies={name: kind for part in parts for name, kind in part.frequencies.items()},
-        skeleton=datasets[0].skeleton,
+        skeleton=fullest.skeleton,
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.files.atomic import write_json
-from rcnn_cli.messages import InputError, counted, percent, span
+from rcnn_cli.messages import InputError, counted, log, percent, span
 from rcnn_cli.metrics.coco import Figures, Task
 from rcnn_cli.metrics.intervals import FEWEST_IMAGES, Resampled
 from rcnn_cli.metrics.summary import Scores
@@ -27,6 +27,9 @@ def write_comparison(folder: Path, a: Scores, b: Scores) -> Figures:
         raise InputError("Only detections on annotated data can be compared, and not an RPN's proposals.")
     _require_same_data(a.dataset, b.dataset)
     differences = {task: difference(a, b, task) for task in a.analyses if task in b.analyses}
+    if "keypoints" in differences and a.figures["keypoints"]["sigmas"] != b.figures["keypoints"]["sigmas"]:
+        log.warning("The keypoints are not compared, since A and B have other KRCNN.OKS_SIGMAS. Give those for both.")
+        del differences["keypoints"]
     others = {task: figures for task, figures in differences.items() if task != "bbox"}
     verdict = _verdict(differences["bbox"], len(a.dataset.images))
     figures = {"a": a.figures, "b": b.figures, "difference": differences["bbox"] | others, "verdict": verdict}

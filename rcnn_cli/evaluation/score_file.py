@@ -13,7 +13,7 @@ from rcnn_cli.data.checks.masks import check_masks
 from rcnn_cli.data.dataset import Dataset, union
 from rcnn_cli.data.formats.any_format import as_dataset, read_records
 from rcnn_cli.data.formats.coco_results_reader import ResultsFile
-from rcnn_cli.data.formats.keypoints import with_keypoints
+from rcnn_cli.data.formats.keypoints import parse_keypoints, with_keypoints
 from rcnn_cli.data.sources.locate import Role, source_of
 from rcnn_cli.data.sources.parts import parse_part
 from rcnn_cli.data.splits.assign import data_and_split, held_out_results, sets_of_split
@@ -66,8 +66,10 @@ def _read(file: ResultsFile, config: Config, role: Role, index: int, findings: F
     source = source_of((config.TRAIN if role == "TRAIN" else config.TEST).DATASETS[index], config, role)
     records, with_masks = read_records(source, config.EXIF, findings), file.has_masks
     dataset = as_dataset(records, source, findings, with_masks)
-    if file.has_keypoints and any(len(each.keypoints) > 4 for each in records.file.annotations or ()):
+    if file.has_keypoints and any(any(parse_keypoints(it.keypoints) or ()) for it in records.file.annotations or ()):
         dataset = with_keypoints(dataset, records.file, findings)
+    elif file.has_keypoints:
+        findings.add("note", dataset.source, "it has no keypoints, so those of the detections are not scored.")
     # YOLO's boxes mean nothing without their pictures' sizes, and a model was not run on the images that it skipped.
     if config.SKIP_MISSING_IMAGES or (parse_part(source.annotations)[1] and not dataset.images.sizes.all()):
         dataset = check_images(dataset, source, config, role, findings)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rcnn_cli.data.images.bit_depth import PixelRange
 from rcnn_cli.data.images.decode import JPEG_SUFFIXES, SUFFIXES, DecodedImage, ImageError, page_numbers, read_pages
 from rcnn_cli.files.paths import expand_home
+from rcnn_cli.inference.video import is_video
 from rcnn_cli.messages import InputError, first_few, log
 
 MARK = ".made-by-rcnn"  # in a folder of drawn images, which is then never taken for input
@@ -31,12 +32,14 @@ def find_image_files(arguments: Sequence[str | Path]) -> list[Path]:
     return list(found)
 
 
-def find_pages(arguments: Sequence[str]) -> list[Page]:
-    return [page for path in find_image_files(arguments) for page in _pages_of(path)]
+def find_pages(arguments: Sequence[str], every: int = 1) -> list[Page]:
+    """Of a file with several pages, `every` so many. A video is one page here, since its length may not be known."""
+    pages = [page for path in find_image_files(arguments) for page in _pages_of(path)]
+    return [page for page in pages if (page.frame or 0) % every == 0]
 
 
 def _pages_of(path: Path) -> list[Page]:
-    numbers = [0] if path.suffix.lower() in JPEG_SUFFIXES else list(page_numbers(path))
+    numbers = [0] if path.suffix.lower() in JPEG_SUFFIXES or is_video(path) else list(page_numbers(path))
     return [Page(path, number if len(numbers) > 1 else None) for number in numbers]
 
 
@@ -44,6 +47,8 @@ def _images_under(folder: Path) -> list[Path]:
     files = list(_files_under(folder))
     if unread := [file.name for file in files if file.suffix.lower() in _UNREAD]:
         log.warning(f"HEIC photographs cannot be read, and are passed over: {first_few(unread)}. Convert them to JPEG.")
+    if videos := [file.name for file in files if is_video(file)]:
+        log.info(f"Videos in a folder are passed over: {first_few(videos)}. Name one to detect in it.")
     return [file for file in files if file.suffix.lower() in SUFFIXES and (file.is_file() or not file.exists())]
 
 

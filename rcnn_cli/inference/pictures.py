@@ -32,9 +32,9 @@ def takes_several_looks(config: Config) -> bool:
 
 def shrinking_warning(name: str, size: Array, config: Config) -> str | None:
     """Return what to say of a picture that is far larger than those of training, and is resized whole."""
-    if config.is_tiled or not config.TRAINED_SIZE or size.prod() <= _FAR_LARGER**2 * np.prod(config.TRAINED_SIZE):
+    shorter, longer = config.TRAINED_SIZE or (config.TEST.SCALE, config.TEST.MAX_SIZE)  # others' weights have none
+    if config.is_tiled or size.prod() <= _FAR_LARGER**2 * shorter * longer:
         return None
-    shorter, longer = config.TRAINED_SIZE
     return (
         f"{name} is {size[0]}x{size[1]} pixels, and the model learnt from about {longer}x{shorter}. It is shrunk to "
         f"fit, which suits a sharper picture of the same kind of scene. If it shows a wider one, its objects are now "

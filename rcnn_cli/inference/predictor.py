@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ImageOps
 
 from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.merge import Request
@@ -148,7 +147,7 @@ class Predictor:
             image = self._decoded(source)
         except InputError as error:
             return error
-        shown = path_of(source) or np.array(ImageOps.contain(image.image, (_PREVIEW_SIDE, _PREVIEW_SIDE)))
+        shown = path_of(source) or np.array(image.image.reduce(-(-max(image.size) // _PREVIEW_SIDE)))
         return self._prediction(detect_in_picture(runner, image.image), threshold, list(image.size), shown)
 
     def _runner_down_to(self, threshold: float | None) -> InferenceRunner:

@@ -16,6 +16,7 @@ from rcnn_cli.data.convert.write import CVAT_FILE, WRITERS, WRITTEN, Format, wri
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.formats.coco_results import SURE_POINT
 from rcnn_cli.data.images.decode import DecodedImage
+from rcnn_cli.data.segmentation import extent_xywh
 from rcnn_cli.inference.inputs import MARK, Page
 from rcnn_cli.inference.prediction import Prediction
 from rcnn_cli.inference.predictor import Predictor
@@ -73,6 +74,8 @@ class PreLabels:
         ]
         for annotation, (left, top, pixels) in zip(annotations, kept.mask_patches()):
             annotation["segmentation"] = [each.ravel().tolist() for each in traced(pixels, left, top, _TOLERANCE)]
+            if self.format == "yolo" and annotation["segmentation"] and not self.skeleton:  # a line holds only that
+                annotation["bbox"] = extent_xywh(annotation["segmentation"])
         for annotation, points in zip(annotations, () if kept.keypoints is None else kept.keypoints.tolist()):
             visible = [(round(x, 2), round(y, 2), 2 if sure >= SURE_POINT else 1) for x, y, sure in points]
             annotation["keypoints"] = [number for point in visible for number in point]
@@ -91,7 +94,8 @@ class PreLabels:
             "annotations": [{"image_id": id} | each for id, it in enumerate(images, 1) for each in it.annotations],
             "categories": [{"id": id, "name": name} | self.skeleton for name, id in self.categories.items()],
         }
-        files = WRITERS[self.format]([Part.of("all", file, paths)], Findings())
+        files = WRITERS[self.format]([Part.of("all", file, paths, folder / DATASET)], findings := Findings())
+        findings.report()
         if self.format == "coco":  # Datumaro, which CVAT imports with, finds only this layout
             files = {
                 CVAT_FILE if name == "all.json" else name.replace("images/", "images/default/", 1): content

@@ -16,13 +16,14 @@ from rcnn_cli.data.images.bit_depth import PixelRange
 from rcnn_cli.data.images.decode import DecodedImage, ImageError, as_decoded, decoding, read_image
 from rcnn_cli.files.paths import expand_home
 from rcnn_cli.inference.inputs import find_image_files
+from rcnn_cli.inference.video import Video, is_video
 from rcnn_cli.messages import InputError
 
 Source = str | os.PathLike[str] | Image.Image | Array | Tensor | DecodedImage
 
 
 def each_source(given: Source | Iterable[Source]) -> Iterator[Source]:
-    """One image at a time, lazily. A folder stands for the images under it, and a 4-D array is a batch."""
+    """One image at a time. A folder stands for its images, a video for its frames, and a 4-D array for a batch."""
     is_one = isinstance(given, str | DecodedImage | np.ndarray | Tensor) or not isinstance(given, Iterable)
     sources: Any = [given] if is_one else given
     for source in sources:
@@ -32,6 +33,8 @@ def each_source(given: Source | Iterable[Source]) -> Iterator[Source]:
             raise InputError("An empty string names no image.")
         elif (path := path_of(source)) and os.path.isdir(path):  # noqa: PTH112 (`Path.is_dir` can raise)
             yield from find_image_files([path])
+        elif path and is_video(path):
+            yield from (frame.image for frame in Video(path).frames())
         else:
             yield source
 

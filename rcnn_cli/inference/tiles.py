@@ -63,16 +63,18 @@ def merged(
     parts.append(of_whole.select((of_whole.boxes[:, 2:] - of_whole.boxes[:, :2]).max(1) > _LARGE * config.TILE))
     found = map_tensors(lambda *each: np.concatenate(each) if np.ndim(each[0]) else max(each), *parts)
     sources = np.repeat(np.arange(len(parts)), [len(part.scores) for part in parts])
-    cut = [_is_cut(part.boxes, tile, margin) for part, tile in zip(parts, tiles)]
-    is_cut = np.concatenate([*cut, np.zeros(len(parts[-1].scores), bool)])
+    of_tiles = [_seams_at(part.boxes, tile, margin) for part, tile in zip(parts, tiles)]
+    seams = np.concatenate([*of_tiles, np.full((len(parts[-1].scores), 4), np.nan)])
     order = np.argsort(-found.scores, kind="stable")
-    found, sources, is_cut = found.select(order), sources[order], is_cut[order]
+    found, sources, seams = found.select(order), sources[order], seams[order]
+    is_cut = np.isfinite(seams).any(1)
     kinds = found.labels * (not config.TEST.CLASS_AGNOSTIC_NMS)
 
     groups = _objects_of_pieces(found, kinds, sources, is_cut, np.array([tile.box for tile in tiles]))
     is_first = groups == np.arange(len(groups))
     for rows in filter(lambda rows: len(rows) > 1, rows_by(groups, len(groups))):
         _join(found, rows)
+        is_cut[rows[0]] = (np.abs(seams[rows] - found.boxes[rows[0]]) <= margin).any()  # a piece is still missing
     found, kinds, sources, is_cut = found.select(is_first), kinds[is_first], sources[is_first], is_cut[is_first]
     return found.select(_survivors(found, kinds, sources, is_cut, len(tiles), config.TEST.NMS))
 
@@ -84,8 +86,9 @@ def _is_own(boxes: Array, tile: Tile, margin: float) -> Array:
     return np.asarray((room_there <= room_here + margin).all(1))
 
 
-def _is_cut(boxes: Array, tile: Tile, margin: float) -> Array:
-    return np.asarray(((np.abs(boxes - tile.box) <= margin) & np.isfinite(tile.seams)).any(1))
+def _seams_at(boxes: Array, tile: Tile, margin: float) -> Array:
+    """For each side of each box, the tile's edge that cuts it off, or NaN."""
+    return np.where((np.abs(boxes - tile.box) <= margin) & np.isfinite(tile.seams), tile.box, np.nan)
 
 
 def _touching(boxes: Array, kinds: Array, sources: Array) -> tuple[Array, Array]:
@@ -152,7 +155,7 @@ def _survivors(found: ImageDetections, kinds: Array, sources: Array, is_cut: Arr
     first, second = _touching(boxes, kinds, sources)
     for part, outer in ((first, second), (second, first)):
         is_within = _area(_shared(boxes[part], boxes[outer])) > _WITHIN * _area(boxes[part])
-        is_piece = is_cut[part] & (sources[outer] == whole) & is_within & (_iou(boxes[part], boxes[outer]) <= limit)
+        is_piece = is_cut[part] & (sources[outer] == whole) & is_within
         kept[part[is_piece & (scores[outer] > scores[part] / 2)]] = False
     is_same = _iou(boxes[first], boxes[second]) > limit
     for better, worse in sorted(zip(first[is_same].tolist(), second[is_same].tolist())):

@@ -28,19 +28,20 @@ class Resampled(NamedTuple):
     aps: Array  # [classes + 1, 1 + draws], with the images as they are first; NaN where there is nothing to find
     images: Array  # [classes + 1], how many have something to find
 
-    def interval(self, row: int, estimate: float | None) -> Figures | None:
+    def interval(self, row: int, estimate: float | None, least_spread: float = 2) -> Figures | None:
         """Return the 95% interval about a row's `estimate`, or None if too few images bear on it."""
         count, (whole, *draws) = int(self.images[row]), self.aps[row]
         if estimate is None or count < FEWEST_IMAGES:
             return None
         # AP comes out too high on few images, and more so on half of them. So that end is moved out.
         bias = float(np.nanmean(draws) - whole) * _BIAS_OVER_ITS_GROWTH
-        reach = _students_t(count - 1) * float(np.nanstd(draws, ddof=1))
+        # The halves may all agree, yet any one image could have gone the other way.
+        reach = _students_t(count - 1) * max(float(np.nanstd(draws, ddof=1)), least_spread * abs(estimate) / count)
         return {"low": estimate - max(bias, 0) - reach, "high": estimate - min(bias, 0) + reach}
 
     def ap_interval(self, row: int, ap: float | None) -> Figures | None:
         """`interval`, allowing for one more image that is all wrong or all right, since no half has an unseen kind."""
-        if not (ends := self.interval(row, ap)):
+        if not (ends := self.interval(row, ap, least_spread=0)):
             return None
         share = 1 / (int(self.images[row]) + 1)
         return {"low": max(ends["low"], 0) * (1 - share), "high": min(ends["high"], 1) * (1 - share) + share}

@@ -11,6 +11,7 @@ from PIL import Image
 
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.file_names import without_local_folders
+from rcnn_cli.data.images.decode import HUGE
 from rcnn_cli.data.loading.prefetch import prefetched
 from rcnn_cli.metrics import lost_ap, suspects
 from rcnn_cli.metrics.summary import Analysis
@@ -42,8 +43,8 @@ def galleries(dataset: Dataset, analysis: Analysis) -> dict[Shelf, list[Record]]
     for case in cases:
         of_label = case.object >= 0
         by_image[dataset.objects.images[case.object] if of_label else analysis.results.images[case.detection]] += [case]
-    # Each picture is decoded once. Few threads, since one picture can take half a gigabyte.
-    made = prefetched(partial(_crops, dataset, analysis), by_image.items(), min(4, os.cpu_count() or 1))
+    threads = 1 if dataset.images.sizes.prod(1).max() > HUGE else min(4, os.cpu_count() or 1)
+    made = prefetched(partial(_crops, dataset, analysis), by_image.items(), threads)  # each picture is decoded once
     crops = {case: crop for some in made for case, crop in some}
     shelves = defaultdict(list)
     for case in filter(crops.__contains__, cases):

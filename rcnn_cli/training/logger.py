@@ -5,11 +5,13 @@ from typing import Any
 
 from rcnn_cli.data.splits.assign import HELD_OUT, data_and_split
 from rcnn_cli.evaluation.evaluate import evaluate
+from rcnn_cli.files.atomic import write_bytes
 from rcnn_cli.messages import counted, log, percent
 from rcnn_cli.metrics.summary import Scores, brief, headline, main_figures
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.progress import Progress
 from rcnn_cli.report.html import write_report
+from rcnn_cli.report.model_card import MODEL_CARD, model_card
 from rcnn_cli.runtime.device import Runtime
 from rcnn_cli.training.diagnostics import warn_of_length
 from rcnn_cli.training.run_folder import Record, RunFolder, Snapshot, iterations_done
@@ -132,6 +134,8 @@ class RunLogger:
         model_name = f"{job.folder.resolve().name}/{BEST}"
         self.best.figures["scored"] = {"model": model_name} | data_and_split(job.data.val, HELD_OUT * job.data.held_out)
         write_report(job.folder, self.best, lines, best_iterations)
+        card = model_card(self.config, job.data.train, self.best.figures, best_iterations)
+        write_bytes(job.folder / MODEL_CARD, card.encode(errors="replace"))
         result = {
             "weights": str(job.folder / BEST),
             "iterations": done,

@@ -18,13 +18,14 @@ from rcnn_cli.files.atomic import write_bytes, write_json
 from rcnn_cli.files.read import read_json
 from rcnn_cli.messages import InputError, log
 from rcnn_cli.report.html import METRICS, REPORT
+from rcnn_cli.report.model_card import MODEL_CARD
 from rcnn_cli.weights.checkpoint import FORMAT_VERSION, DamagedFile, on_host, read_tensors, write_tensors
 from rcnn_cli.weights.read import BEST, FINAL, SNAPSHOTS
 from rcnn_cli.weights.types import Tensors
 
 Record = dict[str, Any]
 LOG = "log.jsonl"
-_WRITTEN = (RUN_CONFIG, LOG, BEST, FINAL, METRICS, REPORT, SPLIT, SNAPSHOTS)
+_WRITTEN = (RUN_CONFIG, LOG, BEST, FINAL, METRICS, REPORT, MODEL_CARD, SPLIT, SNAPSHOTS)
 _SNAPSHOTS_KEPT = 2
 _LONGEST_LINE = 1 << 16
 
@@ -87,7 +88,7 @@ class RunFolder:
     def keep_final(self, done: int) -> None:
         """Copy a finished run's weights and reports to names that include `done`, before the run is extended."""
         self._keep(FINAL, f"model_iter{done}.safetensors")
-        for name in (BEST, METRICS, REPORT):
+        for name in (BEST, METRICS, REPORT, MODEL_CARD):
             self._keep(name, name.replace(".", f"_of_{done}."))
 
     def keep_config_unless(self, written: str) -> None:

@@ -1,5 +1,6 @@
 """Reading keypoints, and what mirrors, turns and crops do to them."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,9 @@ from PIL import Image
 
 from rcnn_cli.config.merge import Request
 from rcnn_cli.config.skeletons import COCO_NAMES, mirror_twins
+from rcnn_cli.data.dataset import TEXT
 from rcnn_cli.data.fit_config import fitted_to
+from rcnn_cli.data.formats.coco_results import Results, encode_results
 from rcnn_cli.data.loading.augment import augmented_example
 from rcnn_cli.data.loading.examples import SampleSpec, training_example
 from tests.scenes import check, read, save
@@ -65,7 +68,16 @@ def test_mirroring_is_off_unless_the_twins_are_known():
 def test_a_validation_file_may_list_its_points_in_another_order():
     train = write_coco(Path("a"), posed())
     val = write_coco(Path("b"), posed(["nose", "left_eye", "right_eye"], POINTS[6:] + POINTS[:6]), "val.json")
-    assert read(train, val=val, **ON)[0].val.objects.keypoints[0].ravel().tolist() == POINTS
+    dataset = read(train, val=val, **ON)[0].val
+    assert dataset.objects.keypoints[0].ravel().tolist() == POINTS
+    it = dataset.objects
+    results = Results(it.images, it.labels, it.boxes_xywh, np.ones(2), it.areas, np.zeros(2, TEXT), it.keypoints)
+    assert json.loads(encode_results(results, dataset))[0]["keypoints"] == POINTS[6:] + POINTS[:6]
+
+
+def test_pictures_of_background_may_come_first():
+    empty, file = write_coco(Path("a"), small_coco([[]], names=["face"])), write_coco(Path("b"), posed())
+    assert read(empty, file, val=file, **ON)[0].train.skeleton.flip_idx == (1, 0, 2)
 
 
 @pytest.mark.parametrize(

@@ -63,12 +63,14 @@ def expected_fast_paths():
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """Pictures of one size, each with a mask and with proposals."""
+    """Pictures of one size, each with a mask, keypoints and proposals."""
     folder = tmp_path_factory.mktemp("data")
     for name, pictures in (("train", numbered(4)), ("val", numbered(7, 4))):
         coco = write_set(folder / f"{name}.json", pictures)
         for annotation in coco["annotations"]:
             annotation["segmentation"] = [[8, 8, 38, 8, 38, 28]]
+            annotation["keypoints"] = [10, 10, 2, 20, 15, 2, 30, 10, 2]
+        coco["categories"][0]["keypoints"] = ["left", "centre", "right"]
         save(folder / f"{name}.json", coco)
         ids = [image["id"] for image in coco["images"]]
         boxes = [np.float32([[5, 5, 40, 30], [20, 10, 60, 40]])] * len(ids)

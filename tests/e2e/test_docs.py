@@ -12,6 +12,7 @@ import pytest
 import rcnn_cli
 from tests.manual import blocks
 from tests.support import ROOT
+from tests.torchvision_models import photograph
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,6 +27,8 @@ def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick, monk
     monkeypatch.setattr(rcnn_cli, "train", train)
     shutil.copytree(shapes, "my_data")
     shutil.copy("my_data/images/val_001.jpg", "photo.jpg")
+    Path("new_photos").mkdir()
+    photograph(160, 128).save("new_photos/new.jpg")
     lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("rcnn ")]
     if any("runs/mine" in command for command in commands) and not any(command[0] == "train" for command in commands):

@@ -52,11 +52,14 @@ def train(rcnn, kind, *arguments):
     return rcnn("train", "--cfg", "demo", "-o", kind, "--json", *arguments, *words(FAMILY[kind])).json["metrics"]
 
 
-@pytest.mark.parametrize("kind", slow_but(["mask", "fast", "retinanet"], FAMILY))  # `fast` trains an RPN too
+@pytest.mark.parametrize(
+    "kind", slow_but(["mask", "fast", "keypoint", "retinanet"], FAMILY)
+)  # `fast` trains an RPN too
 def test_each_kind_trains_evaluates_inspects_and_dumps(kind, rcnn, shapes):
     metrics = train(rcnn, kind, "--data", shapes, "SOLVER.MAX_ITER=2", "TEST.EVAL_COUNT=0", "TEST.DETECTIONS_PER_IM=10")
     tasks = {"proposals"} if "rpn" in kind else {"bbox", "segm"} if "mask" in kind else {"bbox"}
-    assert metrics.keys() & {"bbox", "segm", "proposals"} == tasks
+    tasks |= {"keypoints"} if kind == "keypoint" else set()
+    assert metrics.keys() & {"bbox", "segm", "keypoints", "proposals"} == tasks
     scored = rcnn("eval", kind, "--json").json
     assert [scored[task]["AR100"] for task in tasks] == [metrics[task]["AR100"] for task in tasks]
     assert rcnn("inspect-anchors", "--cfg", f"{kind}/config.yaml", "--json").json["coverage"]["boxes"] > 24

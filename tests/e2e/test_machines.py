@@ -23,8 +23,8 @@ def run_on(machine, scratch, *arguments):
     return ran.stdout
 
 
-# These two choose the same kernels as another machine, so their quick cases leave out most kinds of model.
-ALIKE = ("no_triton", "two_cards")
+# These choose the same kernels as another machine, so their quick cases leave out most kinds of model.
+ALIKE = ("8gb", "no_triton", "two_cards")
 CASES = [
     *((name, "not each_kind or resnet or convnext" if name in ALIKE else "") for name in stand_in.MACHINES),
     *(pytest.param(name, "each_kind", marks=pytest.mark.slow) for name in ALIKE),

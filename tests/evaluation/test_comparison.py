@@ -47,9 +47,17 @@ def test_a_run_lends_its_data_to_a_results_file_and_is_level_with_its_own(rcnn, 
     found = rcnn_cli.evaluate(demo_run, device="cpu")["file"]
     ran = rcnn("compare", found, demo_run, "-o", "out")
     assert "+0.0 to +0.0" in ran.out
+    assert "would overwrite" in rcnn("compare", "out/b/detections.json", demo_run, "-o", "out", status=2).err
     assert json.loads(Path("out/comparison.json").read_text())["difference"]["AP"] == pytest.approx(0, abs=1e-9)
 
 
 def test_runs_with_other_validation_images_are_not_compared(rcnn, demo_run, quick):
     rcnn(*quick, "SOLVER.MAX_ITER=1", "-o", "other")
     assert "Name one file for both with --data" in rcnn("compare", demo_run, "other", status=2).err
+
+
+def test_five_wins_out_of_five_are_not_proof(rcnn):
+    coco = small_coco([[[5, 5, 30, 30]]] * 5, names=["cat"])
+    assert (
+        compare(rcnn, coco, [], [row | {"score": 0.9} for row in coco["annotations"]])["difference"]["better"] is None
+    )

@@ -7,7 +7,7 @@ import hotcoco
 import numpy as np
 import pytest
 
-from rcnn_cli.metrics import crowded
+from rcnn_cli.metrics import crowded, overlaps
 from rcnn_cli.weights.checkpoint import read_tensors
 from tests.results import outline, random_case, score
 from tests.scenes import BRIEF, load, numbered, save, write_set
@@ -145,6 +145,8 @@ def test_an_image_scored_in_pieces_gets_the_figures_of_the_whole(seed, rcnn, mon
     coco["annotations"][5]["iscrowd"] = 1
     whole, pieces, clusters = score(rcnn, coco, detections).json, [], crowded._clusters
     monkeypatch.setattr(crowded, "MOST_PAIRS", 500)
+    monkeypatch.setattr(overlaps, "MOST_PAIRS", 500)
+    monkeypatch.setattr(overlaps, "_STRIP", 8)
     monkeypatch.setattr(crowded, "_clusters", lambda *each: pieces.append(clusters(*each)) or pieces[-1])
     parted = score(rcnn, coco, detections).json
     assert len(set(pieces[0])) > 20

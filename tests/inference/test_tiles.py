@@ -143,3 +143,10 @@ def test_a_model_remembers_its_tiles(rcnn, specks):
     )
     assert len(remembered) > len(without)
     assert not Path("run/.decoded").exists()
+
+
+def test_a_piece_gives_way_to_the_whole_object_even_if_it_scores_more():
+    rng, box, tiles = np.random.default_rng(0), np.array([[10.0, 10, 125, 90]]), tiles_of(180, 100, 100)
+    by_tile = [seen(box, tiles[0].box, rng)._replace(scores=np.array([0.9])), seen(box[:0], tiles[1].box, rng)]
+    whole = seen(box, np.array([0, 0, 180, 100]), rng)._replace(scores=np.array([0.7]))
+    assert merged(tiles, by_tile, whole, CONFIG).boxes == pytest.approx(box, abs=0.5)

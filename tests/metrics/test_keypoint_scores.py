@@ -45,3 +45,12 @@ def test_a_point_off_by_a_tenth_of_its_object_by_hand(settings, expected, rcnn):
     labelled["keypoints"], unlabelled["keypoints"] = [50, 50, 2], [0, 0, 0]
     figures = score(rcnn, coco, [labelled | {"keypoints": [60.5, 50, 1], "score": 1}], *settings).json["keypoints"]
     assert (figures["AP"], figures["per_class"]["pin"]["recall"]) == (pytest.approx(expected), 1)
+
+
+def test_a_class_or_a_file_with_no_keypoints_still_has_its_boxes_scored(rcnn):
+    coco = small_coco([[[0, 0, 40, 40], [50, 0, 40, 40]]])
+    found = [row | {"score": 1} for row in coco["annotations"]]
+    found[0]["keypoints"] = [20, 20, 1]
+    assert "keypoints" not in score(rcnn, coco, found).json
+    coco["annotations"][0]["keypoints"] = [20, 20, 2]
+    assert [score(rcnn, coco, found).json[task]["AP"] for task in ("bbox", "keypoints")] == pytest.approx([1, 1])

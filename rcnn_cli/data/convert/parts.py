@@ -39,10 +39,10 @@ class Part(NamedTuple):
     file: Record
 
     @classmethod
-    def of(cls, split: PartName, file: Record, paths: Sequence[str]) -> "Part":
-        """From the content of a COCO file that needs no checks, and where each of its images is."""
+    def of(cls, split: PartName, file: Record, paths: Sequence[str], source: Path) -> "Part":
+        """From the content of a COCO file that needs no checks, where each image is, and a name for messages."""
         records = Records(msgspec.json.decode(msgspec.json.encode(file), type=CocoFile), list(map(os.fsencode, paths)))
-        return cls(split, as_dataset(records, Source(Path(split)), Findings(), with_masks=True, all_classes=True), file)
+        return cls(split, as_dataset(records, Source(source), Findings(), with_masks=True, all_classes=True), file)
 
     def picture_paths(self) -> list[Path]:
         return [Path(os.fsdecode(path)) for path in self.dataset.images.paths.tolist()]

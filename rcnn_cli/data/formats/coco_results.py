@@ -1,7 +1,7 @@
 """Detections on a whole data set, and the rows that COCO's results file has for them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -67,7 +67,11 @@ def result_rows(
 
 
 def encode_results(results: Results, dataset: Dataset) -> bytes:
-    """Encode `results` as COCO results JSON, with the annotation file's image and category ids."""
+    """Encode `results` as COCO results JSON, with the annotation file's ids and its order of keypoints."""
+    if dataset.file_keypoints:
+        results = replace(
+            results, keypoints=results.keypoints[:, list(map(dataset.skeleton.names.index, dataset.file_keypoints))]
+        )
     by_name = dataset.category_ids()
     category_ids = [by_name.get(name) for name in dataset.classes]
     return msgspec.json.encode(result_rows(results, dataset.images.own_ids(), category_ids, dataset.images.frames))

@@ -65,8 +65,8 @@ class ResultsFile:
         )
         has_box = np.isfinite(boxes).all(1)
         if results.keypoints.size:  # as pycocotools does, a detection with no box gets that around its points
-            points = results.keypoints[~has_box, :, :2]
-            boxes[~has_box] = np.hstack([points.min(1), np.ptp(points, axis=1)])
+            points = results.keypoints[(lacks_box := ~has_box & results.keypoints.any((1, 2))), :, :2]
+            boxes[lacks_box] = np.hstack([points.min(1), np.ptp(points, axis=1)])
             results.areas[:] = boxes[:, 2] * boxes[:, 3]
         if self.has_masks and dataset.images.sizes.all() and (with_masks or not has_box.all()):
             self._add_masks(results, dataset, findings)
@@ -138,11 +138,16 @@ class ResultsFile:
         return labels
 
     def _keypoints(self, count: int, findings: Findings) -> Array:
-        lists = [parse_keypoints(row.keypoints) or [] for row in self.rows] if count else [[]] * len(self.rows)
-        unfit = [place for place, numbers in enumerate(lists, 1) if len(numbers) != 3 * count]
+        """A detection with none, as of a class that has none, gets zeros."""
+        points, unfit = np.zeros((len(self.rows), count, 3)), []
+        for place, row in enumerate(self.rows if count else ()):
+            if (numbers := parse_keypoints(row.keypoints)) is None or len(numbers) % 3 or len(numbers) > 3 * count:
+                unfit.append(place + 1)
+            else:
+                points[place, : len(numbers) // 3] = np.reshape(numbers, (-1, 3))
         what = f"whose `keypoints` are not three numbers for each of {count} points, by place in the list"
         findings.group("error", self.name, unfit, "detection", what, "Correct or remove them.")
-        return np.zeros((len(lists), count, 3)) if unfit or not count else np.reshape(lists, (len(lists), count, 3))
+        return points
 
     def _values(self, field: str, marked: Array) -> list[Id]:
         return list(dict.fromkeys(getattr(self.rows[place], field) for place in np.flatnonzero(marked)))

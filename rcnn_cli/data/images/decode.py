@@ -19,6 +19,7 @@ from rcnn_cli.data.images.bit_depth import PixelRange, extent_of, fits_sixteen_b
 
 AnyPath = str | bytes | Path
 MAX_PIXELS = 178_000_000  # just under Pillow's own limit
+HUGE = 40_000_000  # pixels, from which pictures are decoded one at a time for drawing
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")  # these have 8 bits and one page, so need not be opened to learn that
 SUFFIXES = {*JPEG_SUFFIXES, ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".avif", ".ppm", ".pgm", ".jp2"}
 # Pillow knows more, but opens some of them by running another program.
