@@ -123,7 +123,7 @@ def measure(dirty, scored):
         ours = [max((float(row["score"]) for row in listed if row["file_name"] == name), default=0) for name in names]
         ways = [ours], theirs[kind], [[0] * len(names)]
         figures = [max(average_precision_score(has_mistake, scores) for scores in some) for some in ways]
-        print(f"{kind}: {real};", ", ".join(f"{figure:.2f}" for figure in figures))
+        print(f"{kind}: {real};", ", ".join(f"{figure:.3f}" for figure in figures))
 
 
 if __name__ == "__main__":

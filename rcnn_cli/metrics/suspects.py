@@ -13,7 +13,10 @@ from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.metrics.overlaps import MATCH, Overlaps, highest, rows_by
 
 KINDS = ("wrong_class", "loose_box", "spurious", "missing")
-_LEAST_SCORE = 0.1
+_LEAST_SCORE, _LEAST_CLASS_SCORE = 0.1, 0.03  # to be listed
+# On all kinds but the first. A model gets a box wrong, or misses an object, far more often than it insists on a wrong
+# class. This and the other numbers here were chosen with experiments/label_noise.py.
+_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -28,20 +31,21 @@ class Suspects(Table):
 
 
 def find_suspects(dataset: Dataset, results: Results, near: Overlaps) -> Suspects:
-    """Return the suspects, the likeliest first. A label is listed once, under the kind that explains it best."""
+    """Return the suspects, the likeliest first. A label is listed once: for its class, or else its likeliest kind."""
     objects = dataset.objects
     is_crowd = objects.is_crowd[near.objects]
     in_crowd = np.isin(np.arange(len(results)), near.detections[is_crowd & near.same_class & (near.ious >= MATCH)])
     evidence = _Evidence(dataset, results, near[~is_crowd])
     doubts, witnesses = map(np.stack, zip(evidence.wrong_class(), evidence.loose_box(), evidence.spurious()))
-    kinds, rows = doubts.argmax(0), np.arange(len(objects))
-    of_labels = Suspects(kinds, rows, witnesses[kinds, rows], doubts.max(0) * ~objects.is_crowd)
+    is_of_class = (doubts[0] >= _LEAST_SCORE) | (doubts.max(0) < _LEAST_SCORE)
+    kinds, rows = np.where(is_of_class, 0, doubts.argmax(0)), np.arange(len(objects))
+    of_labels = Suspects(kinds, rows, witnesses[kinds, rows], doubts[kinds, rows] * ~objects.is_crowd)
     rows, scores = np.arange(len(results)), evidence.missing() * ~in_crowd
     # A detection that shows a label to be loose does not also show that one is missing.
     scores[np.isin(rows, of_labels.detections[of_labels.scores >= np.append(scores, 0)[of_labels.detections]])] = 0
     of_gaps = Suspects(np.full_like(rows, KINDS.index("missing")), np.full_like(rows, -1), rows, scores)
     suspects = Suspects.joined([of_labels, _one_for_each_place(of_gaps[scores >= _LEAST_SCORE], results)])
-    suspects = suspects[suspects.scores >= _LEAST_SCORE]
+    suspects = suspects[suspects.scores >= np.where(suspects.kinds == 0, _LEAST_CLASS_SCORE, _LEAST_SCORE)]
     return suspects[np.argsort(-suspects.scores, kind="stable")]
 
 
@@ -64,17 +68,18 @@ class _Evidence:
     def wrong_class(self) -> tuple[Array, Array]:
         """The model gives the object another class, and no label of that class accounts for the detection."""
         near = self.near
-        is_on = near.ious >= MATCH
-        own = self._strongest(is_on & near.same_class)[0]
-        other, witness = self._strongest(is_on & ~near.same_class & (near.ious > self.own_iou[near.detections]))
-        return np.sqrt(other) * (other / (other + own).clip(min=1e-9)) ** 2, witness
+        own = self._strongest((near.ious >= MATCH) & near.same_class)[0]
+        is_unexplained = ~near.same_class & (near.ious > self.own_iou[near.detections])
+        other, witness = self._strongest(is_unexplained * np.interp(near.ious, [0.3, 0.9], [0, 1]))
+        return np.sqrt(other) * other / (other + own).clip(min=1e-9), witness
 
     def loose_box(self) -> tuple[Array, Array]:
-        """The model is sure of the object and its class, and puts the box elsewhere."""
+        """The model is sure of the object and its class, and puts the box elsewhere, with no rival on the label."""
         near = self.near
         sureness, witness = self._strongest(self.closest_own[near.detections] == near.objects)
-        iou = np.append(self.own_iou, 1)[witness]
-        return sureness * np.interp(iou, [0.1, 0.3, 0.55, 0.8], [0, 1, 1, 0]), witness
+        rival = self._strongest(near.same_class * np.interp(near.ious, [0.55, 0.75], [0, 1]))[0]
+        is_elsewhere = np.interp(np.append(self.own_iou, 1)[witness], [0.15, 0.3, 0.55, 0.7], [0, 1, 1, 0])
+        return _WEIGHT * sureness * is_elsewhere * (1 - rival / sureness.clip(min=1e-9)).clip(min=0) ** 2, witness
 
     def spurious(self) -> tuple[Array, Array]:
         """The model sees nothing there, though it finds most objects of that class and size."""
@@ -83,11 +88,11 @@ class _Evidence:
         sides = np.sqrt(self.objects.boxes_xywh[:, 2:].prod(1).clip(min=1))
         peers = np.unique([self.objects.labels, np.log2(sides).round()], axis=1, return_inverse=True)[1]
         share_seen = np.bincount(peers, is_seen) / (np.bincount(peers) + 1)
-        return share_seen[peers] ** 2 * np.exp(-support / 0.1), np.full(len(support), -1)
+        return _WEIGHT * share_seen[peers] ** 2 * np.exp(-support / 0.1), np.full(len(support), -1)
 
     def missing(self) -> Array:
         """The model is sure of an object that no label is near."""
-        return np.asarray(self.scores * np.interp(self.best_iou, [0.15, MATCH], [1, 0]))
+        return np.asarray(_WEIGHT * self.scores**2 * np.interp(self.best_iou, [0.15, MATCH], [1, 0]))
 
 
 def _one_for_each_place(gaps: Suspects, results: Results) -> Suspects:
