@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from sahi import AutoDetectionModel
 from sahi.models.base import DetectionModel
@@ -57,7 +58,8 @@ class Ours(DetectionModel):
         self._original_predictions = self.seen[key]
 
     def _create_object_prediction_list_from_original_predictions(self, shift_amount_list, full_shape_list):
-        found, place = self._original_predictions, {"shift_amount": shift_amount_list, "full_shape": full_shape_list}
+        shift, shape = (np.ravel(each).tolist() for each in (shift_amount_list, full_shape_list))
+        found, place = self._original_predictions, {"shift_amount": shift, "full_shape": shape}
         rows = zip(found.boxes.tolist(), found.labels.tolist(), found.names, found.scores.tolist())
         self._object_prediction_list_per_image = [
             [ObjectPrediction(box, label, name, score=score, **place) for box, label, name, score in rows]
@@ -71,7 +73,7 @@ def score(model, annotations, tile):
     trained = rcnn_cli.load(model).config
     side = round(tile * trained.TEST.SCALE / trained.TRAINED_SIZE[0])
     theirs = Ours(model=rcnn_cli.load(model, overrides={"TEST.SCALE": side}), confidence_threshold=0)
-    for merging in ({}, {"postprocess_type": "NMS", "postprocess_match_metric": "IOU"}):
+    for merging in ({}, {"postprocess_type": "GREEDYNMM", "force_postprocess_type": True}):
         rows = [
             {"image_id": image["id"], "name": it.category.name, "bbox": it.bbox.to_xywh(), "score": it.score.value}
             for image in json.loads(file.read_text())["images"]

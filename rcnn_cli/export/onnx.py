@@ -31,12 +31,15 @@ from rcnn_cli.weights.types import Classes
 SIZES = "any height and width"
 _INPUT = "uint8 RGB [height, width, 3]"
 _DEEP_INPUT = "float32 [height, width, 1 or 3] with the file's own levels"
+_MOST_BYTES = 2_000_000_000  # which leaves the graph room under protobuf's limit of 2 GiB
 _COMPARED = 20  # of an image's detections; further down, near ties fall either way
 
 
 def export_onnx(model: Detector, classes: Classes, threshold: float, path: Path) -> dict[str, Any]:
     if model.config.stored_proposals:
         raise InputError("A Fast R-CNN needs stored proposals, so it has no graph that starts from a picture.")
+    if (size := sum(tensor.nbytes for tensor in model.state_dict().values())) > _MOST_BYTES:
+        raise InputError(f"The model's weights take {size / 1e9:.1f} GB, and an ONNX file holds at most 2 GB.")
     if uses_views(model.config):
         raise InputError("An ONNX model takes one look at a picture. Turn test-time augmentation off to export it.")
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:

@@ -52,6 +52,7 @@ def test_the_shipped_baselines_are_detectrons(name):
     unread += (
         ("TRAIN.RPN", "TEST.RPN") if name.startswith(("fast", "mask")) else ("TRAIN.RPN_PRE",) if "rpn" in name else ()
     )
+    unread += ("FAST_RCNN.ROI_BOX_HEAD",) * ("keypoint" in name)  # an older name for the same head
     places = ("DATASETS", "PROPOSAL_FILES", "OUTPUT_DIR", "MODEL.TYPE")
     assert {
         key: (ours[key], theirs[key])

@@ -109,3 +109,9 @@ def test_the_exports_own_check_can_fail():
     boxes, scores, labels = np.arange(20.0).reshape(5, 4), np.linspace(1, 0.5, 5), np.ones(5, int)
     with pytest.raises(RunError, match="only 0 of our 5"):
         onnx_export._errors(ImageDetections(boxes, scores, labels, 1, {}), [boxes + 1, scores, labels])
+
+
+def test_what_a_file_cannot_hold_is_refused_beforehand(rcnn, monkeypatch):
+    assert "test-time augmentation" in rcnn("export", untrained(), "TEST.BBOX_AUG.ENABLED=True", status=2).err
+    monkeypatch.setattr(onnx_export, "_MOST_BYTES", 1000)
+    assert "at most 2 GB" in rcnn("export", untrained(), status=2).err
