@@ -1,6 +1,7 @@
 """Detecting in one picture at a time, where that takes more than one look: in its tiles, or in several views."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from rcnn_cli.runtime.out_of_memory import advising_on_oom
 from rcnn_cli.structures import ImageDetections
 
 NO_PROPOSALS = np.zeros((0, 4), np.float32)
+_MANY_TILES = 32  # with fewer, the count of pictures shows enough progress
 _FAR_LARGER = 2  # times the side of the pictures that the model learnt from
 
 
@@ -59,10 +61,11 @@ def detect_in_picture(
     sides = np.minimum(picture.size, config.TILE) * tile_zoom(usual.short_side, usual.max_side, config)
     view = View(max(1, round(sides.min())), round(sides.max()) + 1)
     by_tile: list[ImageDetections] = []
-    with Progress("detecting", len(tiles), "tile") as progress:
+    with Progress("detecting", len(tiles), "tile") if len(tiles) > _MANY_TILES else nullcontext() as progress:
         for found in _detect_each(runner, (picture.crop(tile.box.tolist()) for tile in tiles), view):
             by_tile.append(placed(found, tiles[len(by_tile)].box[:2]))
-            progress.advance()
+            if progress:
+                progress.advance()
     if len(tiles) == 1:
         return by_tile[0]
     factor = max(1, int(max(min(picture.size) / usual.short_side, max(picture.size) / usual.max_side) / 2))

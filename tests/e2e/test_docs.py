@@ -31,7 +31,7 @@ def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick, monk
     photograph(160, 128).save("new_photos/new.jpg")
     lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("rcnn ")]
-    if any("runs/mine" in command for command in commands) and not any(command[0] == "train" for command in commands):
+    if next((command[0] for command in commands if "runs/mine" in command), "train") != "train":
         rcnn(*quick, "--data", "my_data", "-o", "runs/mine")
     for command in commands:
         rcnn(*command, *["--cfg", "demo", "SOLVER.MAX_ITER=2", "TEST.EVAL_COUNT=0"] * (command[0] == "train"))

@@ -11,7 +11,9 @@ from rcnn_cli.commands.main import COMMANDS
 def test_each_help_has_a_plain_usage_line_and_examples_of_options_that_exist(command, rcnn):
     text = rcnn(command, "--help").out
     usage = " ".join(text.partition("\n\n")[0].split())
-    assert re.fullmatch(rf"Usage: rcnn {command} \[OPTIONS\] (\[?MODEL\]? )?(PATH\.\.\. )?\[KEY VALUE\]\.\.\.", usage)
+    assert re.fullmatch(
+        rf"Usage: rcnn {command} \[OPTIONS\] (\[?MODEL\]? |A B )?(PATH\.\.\. )?\[KEY VALUE\]\.\.\.", usage
+    )
     examples = re.findall(rf"^ +rcnn {command} (.*)", text, re.MULTILINE)
     used = {word for example in examples for word in example.split() if word.startswith("-")}
     assert examples
