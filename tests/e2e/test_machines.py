@@ -23,11 +23,17 @@ def run_on(machine, scratch, *arguments):
     return ran.stdout
 
 
-# These choose the same kernels as another machine, so their quick cases leave out most kinds of model.
-ALIKE = ("8gb", "no_triton", "two_cards")
+# Every kind of model runs on the first. The others' quick cases leave most out, and `-m slow` has the rest.
+QUICK = {
+    "h100": "",
+    "t4": "not each_kind or resnet or convnext",
+    "8gb": "not each_kind",
+    "no_compiler": "not each_kind or resnet",
+    "two_cards": "not each_kind or resnet",
+}
 CASES = [
-    *((name, "not each_kind or resnet or convnext" if name in ALIKE else "") for name in stand_in.MACHINES),
-    *(pytest.param(name, "each_kind", marks=pytest.mark.slow) for name in ALIKE),
+    *QUICK.items(),
+    *(pytest.param(name, "", marks=pytest.mark.slow) for name in stand_in.MACHINES if QUICK.get(name) != ""),
 ]
 
 

@@ -64,7 +64,7 @@ def test_roi_targets(name):
     truth = {"gt_boxes": case.boxes("boxes").numpy()[is_object], "gt_labels": case["gt_classes"][is_object].astype(int)}
     batch, rois = batch_of(config, [blank((width, height), scale, **truth)]), case.boxes("rpn_rois", slice(1, 5))[None]
     proposals = Proposals(rois, torch.ones(rois.shape[:2]), torch.ones(rois.shape[:2], dtype=torch.bool))
-    blobs = head_blobs(roi_targets(proposals, batch, config.TRAIN, config.conventions.offset), None, config)
+    blobs = head_blobs(roi_targets(proposals, batch, config.TRAIN, config.conventions.offset), None, None, config)
     fixed = {
         key: case[f"fixed_{key}" if f"fixed_{key}" in case else key]
         for key in ("is_fg", "is_bg", "max_classes", "bbox_targets")
