@@ -30,8 +30,8 @@ def overlaps(dataset: Dataset, results: Results, task: Task) -> Overlaps:
     truth: Any = np.array(true_masks(dataset)) if task == "segm" else objects.boxes_xywh
     found: Any = np.array(results.rles(dataset.images.frames)) if task == "segm" else results.boxes_xywh
     parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
-    for of_image in zip(*(rows_by(table.images, len(dataset.images)) for table in (results, objects))):
-        for some, near in _neighbourhoods(*of_image, found, truth, task):
+    for detected, labelled in zip(*(rows_by(table.images, len(dataset.images)) for table in (results, objects))):
+        for some, near in _neighbourhoods(detected, labelled, found, truth, task):
             sides = [each.tolist() if task == "segm" else each for each in (found[some], truth[near])]
             ious = np.asarray(rle_ops.iou(sides[0], sides[1], objects.is_crowd[near].astype(int).tolist()))
             rows, columns = np.nonzero(ious >= NEAR_MISS)
