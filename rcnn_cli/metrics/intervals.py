@@ -63,8 +63,8 @@ def draws_of(image_count: int) -> Array:
 def resample(dataset: Dataset, results: Results, matches: Sequence[Matches], drawn: Array) -> Resampled:
     """Score each draw in `drawn`, from the `matches` at every IoU threshold. `results` are in rank order."""
     objects, size = dataset.objects[~dataset.objects.is_crowd], len(dataset.classes) + 1
-    is_right = np.stack([each.objects >= 0 for each in matches], 1) & np.stack([each.counted for each in matches], 1)
     is_ignored = np.stack([~each.counted for each in matches], 1)
+    is_right = np.stack([each.objects >= 0 for each in matches], 1) & ~is_ignored
     aps, images = np.full((size, drawn.shape[1]), np.nan), np.zeros(size, int)
     classes = zip(rows_by(objects.labels - 1, size - 1), rows_by(results.labels - 1, size - 1))
     for row, (wanted, found) in enumerate(classes):
