@@ -155,9 +155,10 @@ def evaluate(
         cfg = cfg or run
     request = request_of(cfg, overrides, data_settings(None, None, _path(images), exif))
     config = request.build()
+    named = [os.fspath(each) for each in (source, cfg) if each]
     options = ScoringOptions(
         _paths(data),
-        source or (os.fspath(cfg) if cfg else None),
+        next(filter(run_of, named), source),
         split,
         official,
         None if threshold is None else float(threshold),
@@ -209,13 +210,15 @@ def compare(
         written = [(folder / side / DETECTIONS).resolve() for side in sources if side not in files]
         if lost := [sources[side] for side in files if expand_home(sources[side]).resolve() in written]:
             raise InputError(f"Comparing into {folder} would overwrite {lost[0]}. Give another folder with -o.")
-        # A results file is scored on the data and the split of the run that it is compared with.
-        first, second = (
-            evaluate(run, data, split, detections=source, output=folder / side, **options)
-            if side in files
-            else evaluate(source, data, split, output=folder / side, **options)
-            for side, source in sources.items()
-        )
+
+        def scored(side: str, source: str) -> Evaluation:
+            """A results file or an export is scored on the data and the split of the run that it is compared with."""
+            if side in files:
+                return evaluate(run, data, split, detections=source, output=folder / side, **options)
+            of_run: dict[str, Any] = {"cfg": options.get("cfg") or run} if source.lower().endswith(".onnx") else {}
+            return evaluate(source, data, split, output=folder / side, **options | of_run)
+
+        first, second = (scored(side, source) for side, source in sources.items())
         comparison = Evaluation(write_comparison(folder, first._scores, second._scores))
     comparison.folder = folder
     return comparison
@@ -232,7 +235,7 @@ def load(
     backbone: "nn.Module | Callable[[], nn.Module] | None" = None,
     detector: "type[Detector] | None" = None,
 ) -> "Predictor":
-    """A detector from a run's folder or any weights."""
+    """A detector from a run's folder, any weights, or an ONNX file of ours."""
     from rcnn_cli.inference.predictor import Predictor
     from rcnn_cli.model.own_parts import own_parts
     from rcnn_cli.runtime.process_state import default_modes

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 from rcnn_cli.config.keys import NO_AUGMENTATION
 from rcnn_cli.config.merge import updated
@@ -22,7 +23,8 @@ from rcnn_cli.data.loading.sampler import BatchSpec, TrainingSampler
 from rcnn_cli.data.loading.transforms import resize_transform
 from rcnn_cli.files.atomic import write_bytes
 from rcnn_cli.inference.batching import batches_by_canvas
-from rcnn_cli.inference.pictures import NO_PROPOSALS, detect_in_picture, takes_several_looks
+from rcnn_cli.inference.onnx_runner import OnnxRunner
+from rcnn_cli.inference.pictures import NO_PROPOSALS, Runner, detect_in_pictures, takes_several_looks
 from rcnn_cli.inference.results import as_results
 from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.messages import log
@@ -40,18 +42,17 @@ _LOSS_IMAGES = 32
 
 
 def evaluate(
-    model: Detector,
+    runner: Runner,
     dataset: Dataset,
-    runtime: Runtime,
     process_group: ProcessGroup = _ALONE,
     official: bool = False,
     should_stop: Callable[[], bool] = lambda: False,
     threshold: float | None = None,
 ) -> Scores:
     """The processes share the images out, and every process gets the scores."""
-    config = model.config
+    config = runner.config
     started = time.perf_counter()
-    shares = process_group.gather(_detect_share(InferenceRunner(model, runtime), dataset, process_group, should_stop))
+    shares = process_group.gather(_detect_share(runner, dataset, process_group, should_stop))
     if None in shares:
         raise KeyboardInterrupt
     by_image = {image: found for share in shares for image, found in (share or {}).items()}
@@ -76,10 +77,10 @@ def score_results(
 
 
 def _detect_share(
-    runner: InferenceRunner, dataset: Dataset, process_group: ProcessGroup, should_stop: Callable[[], bool]
+    runner: Runner, dataset: Dataset, process_group: ProcessGroup, should_stop: Callable[[], bool]
 ) -> dict[int, tuple[Results, float]] | None:
     config, images, found = runner.config, dataset.images, {}
-    if takes_several_looks(config):
+    if isinstance(runner, OnnxRunner) or takes_several_looks(config):
         share = range(process_group.rank, len(images), process_group.size)
         total, detections = len(share), _picture_by_picture(runner, dataset, share)
     else:
@@ -109,12 +110,15 @@ def _in_batches(
 
 
 def _picture_by_picture(
-    runner: InferenceRunner, dataset: Dataset, images: range
+    runner: Runner, dataset: Dataset, images: range
 ) -> Generator[tuple[int, ImageDetections], None, None]:
     config = runner.config
-    for image in images:
+
+    def read(image: int) -> tuple[Image.Image, Array]:
         proposals = inference_proposals(dataset, image, config) if config.stored_proposals else NO_PROPOSALS
-        yield image, detect_in_picture(runner, decode(dataset, image, config).image, proposals)
+        return decode(dataset, image, config).image, proposals
+
+    yield from zip(images, detect_in_pictures(runner, map(read, images)))
 
 
 def _batch_specs(original_sizes: Array, config: Config, most_pixels: int) -> list[BatchSpec]:

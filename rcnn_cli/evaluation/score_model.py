@@ -15,14 +15,16 @@ from rcnn_cli.data.checks.pixel_range import warn_of_levels
 from rcnn_cli.data.dataset import Dataset, Skeleton, union
 from rcnn_cli.data.formats.coco_results import DETECTIONS, Results
 from rcnn_cli.data.read import labelled_as, read_checked
-from rcnn_cli.data.splits.assign import data_and_split, sets_of_split
+from rcnn_cli.data.splits.assign import ScoredSet, data_and_split, sets_of_split
 from rcnn_cli.data.splits.of_run import run_of, split_of_run
 from rcnn_cli.data.splits.split_file import SPLIT
 from rcnn_cli.evaluation.evaluate import PROPOSALS, evaluate, score_results, write_detections
 from rcnn_cli.evaluation.options import ScoringOptions
 from rcnn_cli.files.outputs import guard_outputs
 from rcnn_cli.files.paths import expand_home
+from rcnn_cli.inference.onnx_runner import start_onnx
 from rcnn_cli.inference.pictures import shrinking_warning
+from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.messages import counted, log
 from rcnn_cli.metrics.summary import Scores, unmet_expectations
 from rcnn_cli.model.own_parts import OwnParts
@@ -32,6 +34,7 @@ from rcnn_cli.runtime.device import Hardware, start_runtime
 from rcnn_cli.weights.load import named_after
 from rcnn_cli.weights.load_detector import loaded_model, model_weights
 from rcnn_cli.weights.read import BEST
+from rcnn_cli.weights.resolve_config import for_inference
 from rcnn_cli.weights.types import Weights
 
 WRITTEN = (METRICS, REPORT, SUSPECTS, DETECTIONS, PROPOSALS, SPLIT)  # for each test set
@@ -42,22 +45,19 @@ def score_model(
 ) -> tuple[Scores, list[str]]:
     """The scores of all test sets together, with each one's figures under `datasets`; and the expectations not met."""
     weights = model_weights(source, request)
-    model = loaded_model(weights, request, parts)
-    config, findings = model.config, Findings()
-    own = split_of_run(weights.source, options.data, request.cli_overrides)
-    sets = sets_of_split(options.split, config, options.data, request.cli_overrides, own, findings, read_checked)
-    datasets = [_for_model(each.dataset, weights, config, findings) for each in sets]
-    findings.report()
+    model = None if weights.graph else loaded_model(weights, request, parts)
+    config = model.config if model else for_inference(request, weights)
+    sets = sets_for_model(weights, config, request, options)
     key = "RETINANET.INFERENCE_TH" if config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
     if options.threshold is not None and options.threshold < (least := flatten(config)[key]):
         log.warning(f"The model gives no detection under {key} ({least:g}). Lower that too, to score at --threshold.")
-    runtime = start_runtime(hardware)
+    runner = InferenceRunner(model, start_runtime(hardware)) if model else start_onnx(weights.graph, config, hardware)
     scored, figures, unmet = [], {}, []
-    for place, (each, dataset) in enumerate(zip(sets, datasets), 1):
+    for place, (each, dataset) in enumerate(sets, 1):
         log.info(f"Scoring {counted(len(dataset.images), 'image')} of {dataset.source}.")
         into = folder / f"{place}-{Path(each.name).stem}" if len(sets) > 1 else folder
         with guard_outputs(into, WRITTEN):
-            scores = evaluate(model, dataset, runtime, official=options.official, threshold=options.threshold)
+            scores = evaluate(runner, dataset, official=options.official, threshold=options.threshold)
             _write(into, scores, weights, each.part)
             figures[each.name] = scores.figures | {"file": str(write_detections(into, scores))}
             if each.split:  # so that these detections are scored on the same images later
@@ -67,11 +67,23 @@ def score_model(
         scored.append(scores)
         unmet += unmet_expectations(scores.figures, each.name, config)
     if len(sets) == 1:
-        return scored[0]._replace(figures=figures[sets[0].name]), unmet
+        return scored[0]._replace(figures=figures[sets[0][0].name]), unmet
     together = _pooled(scored, config, options)
     _write(folder, together, weights)
     together.figures.update(file=str(write_detections(folder, scored[0])), datasets=figures)
     return together, unmet
+
+
+def sets_for_model(
+    weights: Weights, config: Config, request: Request, options: ScoringOptions
+) -> list[tuple[ScoredSet, Dataset]]:
+    """Each set that `options` ask for, and its data with the model's labels."""
+    findings, settings = Findings(), request.cli_overrides
+    own = split_of_run(weights.source if run_of(weights.source) else options.run, options.data, settings)
+    sets = sets_of_split(options.split, config, options.data, settings, own, findings, read_checked)
+    datasets = [_for_model(each.dataset, weights, config, findings) for each in sets]
+    findings.report()
+    return list(zip(sets, datasets))
 
 
 def _for_model(dataset: Dataset, weights: Weights, config: Config, findings: Findings) -> Dataset:

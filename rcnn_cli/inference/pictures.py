@@ -1,19 +1,21 @@
-"""Detecting in one picture at a time, where that takes more than one look: in its tiles, or in several views."""
+"""Detecting in one picture at a time, where that takes its tiles, several views, or an exported graph."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
+from itertools import starmap
 
 import numpy as np
 import torch
 from PIL import Image
 
-from rcnn_cli.config.merge import updated
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.loading.collate import collate
 from rcnn_cli.data.loading.examples import SampleSpec, example_of
 from rcnn_cli.data.loading.transforms import tile_zoom
 from rcnn_cli.inference.batching import batches_by_canvas
+from rcnn_cli.inference.onnx_runner import OnnxRunner
 from rcnn_cli.inference.runner import TOO_LARGE, InferenceRunner
 from rcnn_cli.inference.tiles import merged, placed, tiles_of
 from rcnn_cli.inference.views import InViews, View, uses_views
@@ -23,6 +25,7 @@ from rcnn_cli.runtime.async_copy import AsyncCopy
 from rcnn_cli.runtime.out_of_memory import advising_on_oom
 from rcnn_cli.structures import ImageDetections
 
+Runner = InferenceRunner | OnnxRunner
 NO_PROPOSALS = np.zeros((0, 4), np.float32)
 _MANY_TILES = 32  # with fewer, the count of pictures shows enough progress
 _FAR_LARGER = 2  # times the side of the pictures that the model learnt from
@@ -44,15 +47,14 @@ def shrinking_warning(name: str, size: Array, config: Config) -> str | None:
     )
 
 
-def for_one_tile(config: Config) -> Config:
-    """The config under which a whole tile, given as a picture, is resized as it is among the others."""
-    side = round(config.TILE * float(tile_zoom(config.TEST.SCALE, config.TEST.MAX_SIZE, config)))
-    return updated(config, {"TEST.SCALE": side, "TEST.MAX_SIZE": side})
+def detect_in_pictures(runner: Runner, pictures: Iterable[tuple[Image.Image, Array]]) -> Iterator[ImageDetections]:
+    """Each comes with its stored proposals. One that is cut into tiles can take a gigabyte, so none is taken ahead."""
+    if isinstance(runner, OnnxRunner) and not runner.config.is_tiled:
+        return runner(picture for picture, _ in pictures)
+    return starmap(partial(detect_in_picture, runner), pictures)
 
 
-def detect_in_picture(
-    runner: InferenceRunner, picture: Image.Image, proposals: Array = NO_PROPOSALS
-) -> ImageDetections:
+def detect_in_picture(runner: Runner, picture: Image.Image, proposals: Array = NO_PROPOSALS) -> ImageDetections:
     config = runner.config
     usual = View(config.TEST.SCALE, config.TEST.MAX_SIZE)
     if not config.is_tiled:
@@ -63,21 +65,24 @@ def detect_in_picture(
     by_tile: list[ImageDetections] = []
     with Progress("detecting", len(tiles), "tile") if len(tiles) > _MANY_TILES else nullcontext() as progress:
         for found in _detect_each(runner, (picture.crop(tile.box.tolist()) for tile in tiles), view):
-            by_tile.append(placed(found, tiles[len(by_tile)].box[:2]))
+            by_tile.append(placed(found, tiles[len(by_tile)].box[:2].tolist()))
             if progress:
                 progress.advance()
     if len(tiles) == 1:
         return by_tile[0]
     factor = max(1, int(max(min(picture.size) / usual.short_side, max(picture.size) / usual.max_side) / 2))
-    of_whole = placed(next(_detect_each(runner, [picture.reduce(factor)], usual)), np.zeros(2), factor)
+    of_whole = placed(next(_detect_each(runner, [picture.reduce(factor)], usual)), (0, 0), factor)
     of_whole = of_whole._replace(boxes=np.minimum(of_whole.boxes, np.array(picture.size * 2, np.float32)))
     return merged(tiles, by_tile, of_whole, config)
 
 
 def _detect_each(
-    runner: InferenceRunner, images: Iterable[Image.Image], view: View, proposals: Array = NO_PROPOSALS
+    runner: Runner, images: Iterable[Image.Image], view: View, proposals: Array = NO_PROPOSALS
 ) -> Iterator[ImageDetections]:
     """The detections of `images`, which are all of one size, in their order."""
+    if isinstance(runner, OnnxRunner):
+        yield from runner(images)
+        return
     config, model = runner.config, runner.model
     if uses_views(config) and isinstance(model, FasterRcnn):
         for image in images:

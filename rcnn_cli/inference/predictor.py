@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.merge import Request
@@ -19,18 +20,23 @@ from rcnn_cli.data.loading.collate import HostBatch, collate
 from rcnn_cli.data.loading.examples import Example, unlabelled_example
 from rcnn_cli.data.loading.prefetch import prefetched
 from rcnn_cli.inference.batching import batches_by_canvas
-from rcnn_cli.inference.pictures import detect_in_picture, shrinking_warning, takes_several_looks
+from rcnn_cli.inference.onnx_runner import OnnxRunner, start_onnx
+from rcnn_cli.inference.pictures import NO_PROPOSALS, Runner, detect_in_pictures, shrinking_warning, takes_several_looks
 from rcnn_cli.inference.prediction import Prediction
 from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.inference.sources import Source, copied, decoded, each_source, name_of, path_of
 from rcnn_cli.messages import InputError, log
+from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.own_parts import OwnParts
 from rcnn_cli.runtime.device import Hardware, start_runtime
 from rcnn_cli.structures import ImageDetections
 from rcnn_cli.weights.load_detector import classes_found_by, loaded_model, model_weights, threshold_of
+from rcnn_cli.weights.resolve_config import for_inference
 
 _MOST_WAITING = 64  # decoded images that wait for others of their size
 _MOST_PREVIEWS, _PREVIEW_SIDE = 32, 1600
+
+_Outcomes = Iterator[tuple[int, Prediction | InputError]]
 
 
 class _Loaded(NamedTuple):
@@ -57,23 +63,35 @@ class _Previews(dict[int, Array]):
 class Predictor:
     def __init__(self, source: str | None, request: Request, hardware: Hardware, own: OwnParts) -> None:
         weights = model_weights(source, request)
-        model = loaded_model(weights, request, own)
-        if model.config.stored_proposals:
+        model = None if weights.graph else loaded_model(weights, request, own)
+        self.config = model.config if model else for_inference(request, weights)
+        if self.config.stored_proposals:
             raise InputError(
                 f"{weights.source} is a Fast R-CNN, which needs stored proposals. Use `rcnn eval`, "
                 "with TEST.PROPOSAL_FILES."
             )
-        self.config = model.config
-        self.classes, self.category_ids, _ = classes_found_by(model, weights)
+        self.classes, self.category_ids, _ = classes_found_by(self.config, weights)
         self.keypoint_names = self.config.KRCNN.NAMES if self.config.MODEL.KEYPOINTS_ON else ()
         self.threshold = threshold_of(weights)
-        self._runner = InferenceRunner(model, start_runtime(hardware))
-        self.model = self._runner.model  # the module that runs, for forward hooks
+        self._runner: Runner = (
+            InferenceRunner(model, start_runtime(hardware))
+            if model
+            else start_onnx(weights.graph, self.config, hardware)
+        )
         key = "RETINANET.INFERENCE_TH" if self.config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
-        self.least_score = 0.0 if key in request.cli_overrides else flatten(self.config)[key]  # an override stands
+        self.least_score = (
+            0.0 if model and key in request.cli_overrides else flatten(self.config)[key]
+        )  # an override stands
         self._lowered: dict[float, InferenceRunner] = {}
         self._previews = _Previews()
-        self._has_warned_of_levels = self._has_warned_of_size = False
+        self._has_warned_of_levels = self._has_warned_of_size = self._has_warned_of_threshold = False
+
+    @property
+    def model(self) -> Detector:
+        """The module that runs, for forward hooks."""
+        if isinstance(self._runner, OnnxRunner):
+            raise AttributeError("An ONNX file has no PyTorch module.")
+        return self._runner.model
 
     def predict(self, pictures: Source | Iterable[Source], threshold: float | None = None) -> list[Prediction]:
         """A prediction for each path, PIL image, RGB array or tensor, without the scores under `threshold`.
@@ -107,14 +125,14 @@ class Predictor:
         if failures:
             raise failures[0]
 
-    def outcomes(
-        self, sources: Iterable[Source], threshold: float | None
-    ) -> Iterator[tuple[int, Prediction | InputError]]:
+    def outcomes(self, sources: Iterable[Source], threshold: float | None) -> _Outcomes:
         """Each source's place, with its prediction or why it has none. In no fixed order, and in bounded memory."""
         runner = self._runner_down_to(threshold)
-        if takes_several_looks(self.config):
-            yield from enumerate(self._looked_over(source, runner, threshold) for source in sources)
-            return
+        if isinstance(runner, OnnxRunner) or takes_several_looks(self.config):
+            return self._picture_by_picture(sources, runner, threshold)
+        return self._in_batches(sources, runner, threshold)
+
+    def _in_batches(self, sources: Iterable[Source], runner: InferenceRunner, threshold: float | None) -> _Outcomes:
         sent: deque[list[_Loaded]] = deque()
         failures: deque[tuple[int, InputError]] = deque()
 
@@ -141,20 +159,41 @@ class Predictor:
                 yield failures.popleft()
         yield from failures
 
-    def _looked_over(self, source: Source, runner: InferenceRunner, threshold: float | None) -> Prediction | InputError:
-        """A picture that is cut into tiles can take a gigabyte, so none is decoded ahead."""
-        try:
-            image = self._decoded(source)
-        except InputError as error:
-            return error
-        shown = path_of(source) or np.array(image.image.reduce(-(-max(image.size) // _PREVIEW_SIDE)))
-        return self._prediction(detect_in_picture(runner, image.image), threshold, list(image.size), shown)
+    def _picture_by_picture(self, sources: Iterable[Source], runner: Runner, threshold: float | None) -> _Outcomes:
+        sent: deque[tuple[int, list[int], Path | Array]] = deque()
+        failures: deque[tuple[int, InputError]] = deque()
 
-    def _runner_down_to(self, threshold: float | None) -> InferenceRunner:
+        def readable() -> Iterator[tuple[Image.Image, Array]]:
+            for place, source in enumerate(sources if self.config.is_tiled else map(copied, sources)):
+                try:
+                    if isinstance(source, InputError):
+                        raise source
+                    image = self._decoded(source).image
+                except InputError as error:
+                    failures.append((place, error))
+                    continue
+                shown = path_of(source) or np.array(image.reduce(-(-max(image.size) // _PREVIEW_SIDE)))
+                sent.append((place, list(image.size), shown))
+                yield image, NO_PROPOSALS
+                del image  # before the next is decoded
+
+        for found in detect_in_pictures(runner, readable()):
+            place, size, shown = sent.popleft()
+            yield place, self._prediction(found, threshold, size, shown)
+            while failures:
+                yield failures.popleft()
+        yield from failures
+
+    def _runner_down_to(self, threshold: float | None) -> Runner:
         """The usual runner, or one whose model also keeps the scores between `threshold` and its own."""
         if threshold is not None and not 0 <= threshold <= 1:
             raise InputError(f"The threshold is a score from 0 to 1, not {threshold}.")
         if threshold is None or threshold >= self.least_score:
+            return self._runner
+        if isinstance(self._runner, OnnxRunner):
+            if not self._has_warned_of_threshold:
+                log.warning(f"The ONNX file gives no score under {self.least_score:g}, which was built into it.")
+            self._has_warned_of_threshold = True
             return self._runner
         lowered = self._lowered.get(threshold) or InferenceRunner(self.model, self._runner.runtime, threshold)
         self._lowered = {threshold: lowered}  # each holds a copy of the model

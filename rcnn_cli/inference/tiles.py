@@ -46,12 +46,12 @@ def tiles_of(width: int, height: int, side: int) -> list[Tile]:
     ]
 
 
-def placed(found: ImageDetections, origin: Array, factor: float = 1) -> ImageDetections:
+def placed(found: ImageDetections, origin: Sequence[int], factor: float = 1) -> ImageDetections:
     """Bring detections from a part of a picture that starts at `origin`, shrunk by `factor`, into the whole."""
     extras = dict(found.extras)
     if "keypoints" in extras:
         extras["keypoints"] = (extras["keypoints"] * [factor, factor, 1] + [*origin, 0]).astype(np.float32)
-    return found._replace(boxes=(found.boxes * factor + np.tile(origin, 2)).astype(np.float32), extras=extras)
+    return found._replace(boxes=(found.boxes * factor + [*origin, *origin]).astype(np.float32), extras=extras)
 
 
 def merged(

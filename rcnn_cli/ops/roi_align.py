@@ -38,8 +38,8 @@ def roi_align(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, samp
     if samples == 0:
         return _adaptive(pyramid, windows, levels, bins)
     width, height = pyramid.sizes(levels).unbind(2)
-    y, y_weight = _taps(windows[..., 1], windows[..., 3], height, bins, samples)
-    x, x_weight = _taps(windows[..., 0], windows[..., 2], width, bins, samples)
+    y, y_weight = taps(windows[..., 1], windows[..., 3], height, bins, samples)
+    x, x_weight = taps(windows[..., 0], windows[..., 2], width, bins, samples)
     row_starts = pyramid.starts(levels)[..., None, None] + y * width[..., None, None]
     rows = row_starts[..., :, None, :, None] + x[..., None, :, None, :]  # [B, R, bins, bins, taps, taps]
     weights = y_weight[..., :, None, :, None] * x_weight[..., None, :, None, :]
@@ -48,7 +48,7 @@ def roi_align(pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, samp
     return pooled.view(*levels.shape, bins, bins, -1).to(pyramid.maps[0].dtype)
 
 
-def _taps(low: Tensor, high: Tensor, size: Tensor, bins: int, samples: int) -> tuple[Tensor, Tensor]:
+def taps(low: Tensor, high: Tensor, size: Tensor, bins: int, samples: int) -> tuple[Tensor, Tensor]:
     """Along one axis, the cells that each bin reads and their weights, both [B, R, bins, 2 * samples]."""
     low, high, size = low[..., None], high[..., None], size[..., None]
     at = low + (high - low) * (torch.arange(bins * samples, device=low.device) + 0.5) / (bins * samples)

@@ -6,6 +6,7 @@ from typing import Any
 from rcnn_cli.data.splits.assign import HELD_OUT, data_and_split
 from rcnn_cli.evaluation.evaluate import evaluate
 from rcnn_cli.files.atomic import write_bytes
+from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.messages import counted, log, percent
 from rcnn_cli.metrics.summary import Scores, brief, headline, main_figures
 from rcnn_cli.model.detector import Detector
@@ -130,7 +131,7 @@ class RunLogger:
                 best_iterations = done
                 self._write_weights(BEST, model, {"iterations": done} | threshold)
             model.load_state_dict(read_tensors(job.folder / BEST)[0])
-            self.best = evaluate(model, job.data.val, scoring)
+            self.best = evaluate(InferenceRunner(model, scoring), job.data.val)
         model_name = f"{job.folder.resolve().name}/{BEST}"
         self.best.figures["scored"] = {"model": model_name} | data_and_split(job.data.val, HELD_OUT * job.data.held_out)
         write_report(job.folder, self.best, lines, best_iterations)

@@ -15,6 +15,7 @@ from rcnn_cli.data.loading.loader import load_batches, worker_count
 from rcnn_cli.data.loading.regions import with_decoded_copies
 from rcnn_cli.data.loading.sampler import TrainingSampler
 from rcnn_cli.evaluation.evaluate import evaluate, validation_loss
+from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.messages import InputError, RunError, first_few
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.seeding import seeded
@@ -196,7 +197,7 @@ class Trainer:
             for name, value in self.process_group.broadcast(on_host(buffers)).items():
                 buffers[name].copy_(value)
         with self.step.average.in_the_model():
-            scores = evaluate(model, val, self.scoring, self.process_group, should_stop=self.stop)
+            scores = evaluate(InferenceRunner(model, self.scoring), val, self.process_group, should_stop=self.stop)
             if self.process_group.is_main:
                 loss = validation_loss(model, val, self.runtime, self.job.own.load_example)
                 self.logger.add_scores(self.line | {"val_loss": loss}, scores, model)

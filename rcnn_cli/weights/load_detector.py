@@ -24,7 +24,13 @@ def starting_weights(config: Config) -> Weights | None:
     """Those of `TRAIN.WEIGHTS`, if it names any."""
     if not config.TRAIN.WEIGHTS:
         return None
-    return read_weights(config.TRAIN.WEIGHTS, config.RESNETS.NORM_EPSILON, body_of(config).timm_name)
+    return _with_tensors(read_weights(config.TRAIN.WEIGHTS, config.RESNETS.NORM_EPSILON, body_of(config).timm_name))
+
+
+def _with_tensors(weights: Weights) -> Weights:
+    if weights.graph:
+        raise InputError(f"{weights.source} is an export, which can only be run. Give the run that it was made from.")
+    return weights
 
 
 def loaded_model(weights: Weights, request: Request, own: OwnParts = NO_OWN_PARTS) -> Detector:
@@ -36,7 +42,7 @@ def loaded_model(weights: Weights, request: Request, own: OwnParts = NO_OWN_PART
     for role, name in weights.own_parts.items():
         if own.names()[role] != name:  # it may have been renamed, or changed on purpose
             log.warning(f"{weights.source} was trained with the {role} {name}, and is run with {own.names()[role]}.")
-    model = build_detector(for_inference(request, weights), own, initialise=False)
+    model = build_detector(for_inference(request, _with_tensors(weights)), own, initialise=False)
     load_whole(model, weights)
     return model
 
@@ -46,5 +52,5 @@ def threshold_of(weights: Weights) -> float:
     return 0.5 if weights.threshold is None else weights.threshold
 
 
-def classes_found_by(model: Detector, weights: Weights) -> Classes:
-    return Classes(("object",), (1,)) if model.config.MODEL.RPN_ONLY else weights.classes
+def classes_found_by(config: Config, weights: Weights) -> Classes:
+    return Classes(("object",), (1,)) if config.MODEL.RPN_ONLY else weights.classes

@@ -15,6 +15,7 @@ from rcnn_cli.weights.checkpoint import PLACES, read_tensors
 from rcnn_cli.weights.convert.importers import imported
 from rcnn_cli.weights.convert.timm import from_timm, timm_name_of
 from rcnn_cli.weights.convert.unwrap import unwrapped
+from rcnn_cli.weights.onnx_file import read_onnx
 from rcnn_cli.weights.types import OUTPUT_KEYS, PREPROCESSING_KEYS, Classes, Tensors, Weights
 
 BEST = "model_best.safetensors"
@@ -28,8 +29,9 @@ def read_weights(source: str, epsilon: float = -1, timm_name: str = "") -> Weigh
     """With a `timm_name`, a file that is not ours is first tried as that network's classifier."""
     path = fetch(source)
     path = _inside(path) if path.is_dir() else path
-    if path.suffix == ".onnx":
-        raise InputError(f"{source} is an export, which is for ONNX Runtime. Give the run that it was made from.")
+    if path.suffix.lower() == ".onnx":
+        graph, record = read_onnx(path)
+        return _ours(source, path, {}, record)._replace(graph=graph)
     try:
         with path.open("rb") as file:
             start = file.read(32)
@@ -86,7 +88,7 @@ def _ours(source: str, path: Path, tensors: Tensors, record: dict[str, Any]) -> 
         of_run = settings_of(build(*read_layers(str(beside))))
         layers.append({name: of_run[name] for name in PLACES})
     implied_settings = {name: record["config"][name] for name in PREPROCESSING_KEYS + OUTPUT_KEYS}
-    classes = Classes(tuple(record["classes"]), tuple(record["category_ids"]))
+    classes = Classes(tuple(record["classes"]), tuple(record["category_ids"]), record.get("classes_are_known", True))
     return Weights(
         source,
         "rcnn",

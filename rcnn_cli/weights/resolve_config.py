@@ -73,6 +73,8 @@ def for_inference(request: Request, weights: Weights) -> Config:
     """
     if not weights.is_detector:
         raise InputError(f"{weights.source} is only a body. Train a detector from it with TRAIN.WEIGHTS.")
+    if weights.graph:
+        return _as_exported(request, weights)
     count = {"MODEL.NUM_CLASSES": len(weights.classes.names) + 1}
     if weights.origin != "rcnn" and request.files:
         config, own = updated(with_weights(request, weights), count), flatten(build(*weights.config))
@@ -91,6 +93,18 @@ def for_inference(request: Request, weights: Weights) -> Config:
     _warn_if_overruled(weights.implied_settings, settings, weights)
     if request.files:
         _tell_what_is_taken(request, weights, settings)
+    return config
+
+
+def _as_exported(request: Request, weights: Weights) -> Config:
+    """An ONNX file has every setting built in, so a request may only say where the data lies."""
+    layers = (*request.files, request.cli_overrides)
+    config = build(*weights.config, *({name: layer[name] for name in PLACES if name in layer} for layer in layers))
+    settings = flatten(config)
+    if fixed := [name for name, value in request.cli_overrides.items() if settings.get(name, value) != value]:
+        raise InputError(f"An ONNX file has {first_few(fixed)} built in. Give that to `rcnn export` instead.")
+    if request.files:
+        log.info(f"{weights.source} has its settings built in, so the config only says where the data is.")
     return config
 
 

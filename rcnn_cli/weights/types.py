@@ -33,6 +33,7 @@ class Weights(NamedTuple):
     classes: Classes = Classes()
     threshold: float | None = None  # the least score to keep, as its training suggested
     own_parts: dict[str, str] = {}  # noqa: RUF012  what was passed in from Python to train it; see `OwnParts.names`
+    graph: bytes = b""  # the content of an exported ONNX file, which takes the place of the tensors
 
     @property
     def is_detector(self) -> bool:

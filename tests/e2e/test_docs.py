@@ -17,7 +17,11 @@ from tests.torchvision_models import photograph
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.name == "export.md")) for page in PAGES],
+    ids=lambda page: page.name,
+)
 def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick, monkeypatch):
     def train(overrides=(), train=rcnn_cli.train, **arguments):
         return train(

@@ -52,7 +52,9 @@ def best_of_each_level(scores: Tensor, counts: list[int], limit: int) -> tuple[T
 
     Returns their indices and which of them are not padding, both [B, levels, limit].
     """
-    limit = min(limit, counts[0]) if limit > 0 else counts[0]
+    # Traced for pictures of any size, a count is a symbol and no int. A plain limit keeps all later shapes fixed.
+    if limit <= 0 or (isinstance(counts[0], int) and counts[0] < limit):
+        limit = counts[0]
     indices, real, start = [], [], 0
     places = torch.arange(limit, device=scores.device)
     for count in counts:

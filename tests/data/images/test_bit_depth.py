@@ -131,7 +131,7 @@ def test_eval_names_a_picture_that_the_models_range_would_blank(rcnn):
 
 
 def test_the_exports_scale_levels_as_predict_does():
-    runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.export.onnx_network")
+    runtime, graph = pytest.importorskip("onnxruntime"), pytest.importorskip("rcnn_cli.export.onnx.preprocess")
     deep, plain = (
         runtime.InferenceSession(graph.preprocessing_graph(demo_config(layer), 10).SerializeToString())
         for layer in ({"PIXEL_RANGE": (-10, 500)}, {})
