@@ -13,8 +13,8 @@ from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.dataset import TEXT
 from rcnn_cli.data.formats.coco import read_coco
 from rcnn_cli.data.formats.coco_results_reader import ResultsFile
+from rcnn_cli.data.groups import rows_by
 from rcnn_cli.evaluation.comparison import difference
-from rcnn_cli.metrics.overlaps import rows_by
 from rcnn_cli.metrics.summary import score_detections
 
 

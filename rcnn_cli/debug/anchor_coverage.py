@@ -13,7 +13,8 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.loading.transforms import Transform, padded, training_resize
+from rcnn_cli.data.loading.transforms import padded
+from rcnn_cli.debug.box_sizes import training_fits
 from rcnn_cli.model.anchors import Anchors
 from rcnn_cli.model.build import anchor_grid, anchor_rules
 from rcnn_cli.model.rpn.targets import label_anchors
@@ -43,12 +44,6 @@ class Coverage(NamedTuple):
     best_iou: Array
     positives: Array  # the number of positive anchors assigned to this box
     levels: Array  # the pyramid level of its best anchor, 0 for the finest; -1 if it overlaps none
-
-
-def training_fits(dataset: Dataset, config: Config) -> Transform:
-    """Return each image's resize transform for training. With several `TRAIN.SCALES`, the images take them in turn."""
-    scales = np.resize(config.TRAIN.SCALES, len(dataset.images))
-    return training_resize(dataset.images.sizes, scales, config)
 
 
 def resized_boxes(dataset: Dataset, config: Config) -> Boxes:

@@ -7,12 +7,12 @@ import numpy as np
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.debug.anchor_coverage import Boxes, Coverage
+from rcnn_cli.debug.box_sizes import SIZES, size_classes
 from rcnn_cli.debug.detectron_blobs import field_side
 from rcnn_cli.model.anchors import cell_anchors
 from rcnn_cli.model.build import anchor_levels, anchor_rules
 from rcnn_cli.ops import boxes as box_ops
 
-SIZES = {"under 16 px": 0, "16 to 32 px": 16, "32 to 96 px": 32, "96 to 256 px": 96, "over 256 px": 256}
 _SHAPES = {"over 3 times as wide": 0, "wide": 1 / 3, "squarish": 2 / 3, "tall": 3 / 2, "over 3 times as tall": 3}
 
 
@@ -39,11 +39,6 @@ def is_matched(coverage: Coverage, config: Config) -> Array:
     return coverage.best_iou >= np.float32(anchor_rules(config).positive_iou)
 
 
-def size_classes(boxes: Boxes) -> Array:
-    """Return each box's index into `SIZES`, by the square root of its area."""
-    return np.digitize(box_ops.area(boxes.corners).sqrt().numpy(), list(SIZES.values())) - 1
-
-
 def describe_coverage(dataset: Dataset, boxes: Boxes, coverage: Coverage, config: Config) -> dict[str, Any]:
     matched = is_matched(coverage, config)
     unmatched = coverage.positives == 0
@@ -66,7 +61,7 @@ def describe_coverage(dataset: Dataset, boxes: Boxes, coverage: Coverage, config
     return figures(np.ones_like(matched)) | {
         "threshold": anchor_rules(config).positive_iou,
         "by_class": by(list(dataset.classes), objects.labels - 1),
-        "by_size": by(list(SIZES), size_classes(boxes)),
+        "by_size": by(list(SIZES), size_classes(dataset, boxes.rows, config)),
         "by_shape": by(list(_SHAPES), np.digitize(height / width, list(_SHAPES.values())) - 1),
         "by_level": by([*levels, "none"], coverage.levels % (len(levels) + 1)),
         "unmatched_boxes": each_box(

@@ -10,8 +10,7 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.images.decode import ImageError, read_image
 from rcnn_cli.data.segmentation import parse_mask, small_mask
-from rcnn_cli.debug.anchor_coverage import resized_boxes
-from rcnn_cli.debug.anchor_summary import SIZES, size_classes
+from rcnn_cli.debug.box_sizes import SIZES, size_classes
 from rcnn_cli.report.drawing import WHITE, Drawing, Labelled, class_colour, sheet
 
 _ON_SHEET, _SIDE = 16, 400
@@ -21,8 +20,8 @@ _MOST_DRAWN = 300  # of one image's objects
 def describe_data(dataset: Dataset, config: Config) -> dict[str, Any]:
     objects = dataset.objects
     by_class = np.bincount(objects.labels[~objects.is_crowd], minlength=len(dataset.classes) + 1)[1:]
-    with_area = dataset.with_objects(objects.boxes_xywh[:, 2:].min(1) > 0)
-    by_size = np.bincount(size_classes(resized_boxes(with_area, config)).clip(0, len(SIZES) - 1), minlength=len(SIZES))
+    with_area = np.flatnonzero(~objects.is_crowd & (objects.boxes_xywh[:, 2:].min(1) > 0))
+    by_size = np.bincount(size_classes(dataset, with_area, config), minlength=len(SIZES))
     return {
         "images": len(dataset.images),
         "boxes": int(by_class.sum()),

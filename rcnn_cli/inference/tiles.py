@@ -12,9 +12,9 @@ from hotcoco.primitives import bbox_iou
 from PIL import Image
 
 from rcnn_cli.config.schema import Config
+from rcnn_cli.data.corners import area, intersection, iou
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.data.splits.near_duplicates import linked
-from rcnn_cli.metrics.overlaps import highest, rows_by
+from rcnn_cli.data.groups import highest, linked, rows_by
 from rcnn_cli.structures import ImageDetections, map_tensors
 
 OVERLAP = 0.2  # of a tile's side, at least
@@ -106,25 +106,13 @@ def _touching(boxes: Array, kinds: Array, sources: Array) -> tuple[Array, Array]
     return first[wanted], second[wanted]
 
 
-def _area(boxes: Array) -> Array:
-    return np.asarray((boxes[:, 2:] - boxes[:, :2]).clip(min=0).prod(1))
-
-
-def _shared(a: Array, b: Array) -> Array:
-    return np.hstack([np.maximum(a[:, :2], b[:, :2]), np.minimum(a[:, 2:], b[:, 2:])])
-
-
-def _iou(a: Array, b: Array) -> Array:
-    return np.asarray((shared := _area(_shared(a, b))) / (_area(a) + _area(b) - shared).clip(min=1e-9))
-
-
 def _objects_of_pieces(found: ImageDetections, kinds: Array, sources: Array, is_cut: Array, tiles: Array) -> Array:
     """Return the row of the best piece of each detection's object. Two pieces join if each is the other's best fit."""
     first, second = _touching(found.boxes, kinds, sources)
     wanted = (is_cut[first] | is_cut[second]) & (np.maximum(sources[first], sources[second]) < len(tiles))
     first, second = first[wanted], second[wanted]
-    both = _shared(tiles[sources[first]], tiles[sources[second]])
-    ious = _iou(_shared(found.boxes[first], both), _shared(found.boxes[second], both))
+    both = intersection(tiles[sources[first]], tiles[sources[second]])
+    ious = iou(intersection(found.boxes[first], both), intersection(found.boxes[second], both))
     joins = (ious > _SAME_PIECE) & (found.scores[second] > found.scores[first] / 4)
     fits = np.tile(joins * ious * found.scores[first] * found.scores[second], 2)
     rivals = np.unique([np.r_[first, second], sources[np.r_[second, first]]], axis=1, return_inverse=True)[1]
@@ -154,10 +142,10 @@ def _survivors(found: ImageDetections, kinds: Array, sources: Array, is_cut: Arr
     (boxes, scores), kept = (found.boxes, found.scores), np.ones(len(sources), bool)
     first, second = _touching(boxes, kinds, sources)
     for part, outer in ((first, second), (second, first)):
-        is_within = _area(_shared(boxes[part], boxes[outer])) > _WITHIN * _area(boxes[part])
+        is_within = area(intersection(boxes[part], boxes[outer])) > _WITHIN * area(boxes[part])
         is_piece = is_cut[part] & (sources[outer] == whole) & is_within
         kept[part[is_piece & (scores[outer] > scores[part] / 2)]] = False
-    is_same = _iou(boxes[first], boxes[second]) > limit
+    is_same = iou(boxes[first], boxes[second]) > limit
     for better, worse in sorted(zip(first[is_same].tolist(), second[is_same].tolist())):
         kept[worse] &= not kept[better]
     return kept

@@ -11,7 +11,7 @@ import numpy as np
 
 from rcnn_cli.data.dataset import TEXT, Array, Dataset
 from rcnn_cli.data.formats.coco_results import Results
-from rcnn_cli.data.splits.near_duplicates import linked
+from rcnn_cli.data.groups import linked
 from rcnn_cli.metrics.coco import Task, image_ids
 from rcnn_cli.metrics.overlaps import MATCH, MOST_PAIRS, overlaps
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats.coco_results import Results
+from rcnn_cli.data.groups import rows_by
 from rcnn_cli.metrics.coco import Figures, Matches
-from rcnn_cli.metrics.overlaps import rows_by
 
 FEWEST_IMAGES = 5  # that must show a class, or any object, for its interval to mean anything
 _DRAWS = 200

@@ -9,8 +9,9 @@ from hotcoco.metrics import average_precision
 
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats.coco_results import Results
+from rcnn_cli.data.groups import highest, rows_by
 from rcnn_cli.metrics.coco import Figures, Matches
-from rcnn_cli.metrics.overlaps import MATCH, NEAR_MISS, Overlaps, highest, rows_by
+from rcnn_cli.metrics.overlaps import MATCH, NEAR_MISS, Overlaps
 
 KINDS = ("missed", "wrong_class", "loose_box", "wrong_class_and_box", "duplicate", "background")
 MISSED, WRONG_CLASS, LOOSE_BOX, WRONG_CLASS_AND_BOX, DUPLICATE, BACKGROUND = range(len(KINDS))

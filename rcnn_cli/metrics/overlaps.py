@@ -9,6 +9,7 @@ from hotcoco import mask as rle_ops
 
 from rcnn_cli.data.dataset import Array, Dataset, Table
 from rcnn_cli.data.formats.coco_results import Results
+from rcnn_cli.data.groups import rows_by
 from rcnn_cli.metrics.coco import Task, true_masks
 
 MATCH, NEAR_MISS = 0.5, 0.1  # the IoUs from which a detection is on an object, and near one
@@ -55,18 +56,3 @@ def _neighbourhoods(
         left, right = ours[strip, 0].min(), (ours[strip, 0] + ours[strip, 2]).max()
         if len(near := objects[(theirs[:, 0] <= right) & (theirs[:, 0] + theirs[:, 2] >= left)]):
             yield detections[strip], near
-
-
-def rows_by(groups: Array, count: int) -> list[Array]:
-    """Return the rows of each of `count` groups, in their order."""
-    order = np.argsort(groups, kind="stable")
-    return np.split(order, np.searchsorted(groups[order], np.arange(1, count)))
-
-
-def highest(values: Array, groups: Array, count: int, partners: Array) -> tuple[Array, Array]:
-    """Return the highest of `values` in each of `count` groups and the partner that goes with it, or 0 and -1."""
-    order = np.lexsort((-values, groups))
-    first = order[np.diff(groups[order], prepend=-1) > 0]
-    best, partner = np.zeros(count), np.full(count, -1)
-    best[groups[first]], partner[groups[first]] = values[first], partners[first]
-    return best, partner

@@ -1,13 +1,12 @@
 """Detectron's average recall of proposals. Unlike COCO's AR, it ignores classes, and pairs by IoU, not score."""
 
 import numpy as np
-import torch
 
 from rcnn_cli.data.checks.boxes import clipped
+from rcnn_cli.data.corners import iou
 from rcnn_cli.data.dataset import Array, Dataset, Ragged
 from rcnn_cli.data.formats.proposals import tidy
 from rcnn_cli.metrics.coco import Figures
-from rcnn_cli.ops.boxes import iou
 
 THRESHOLDS = np.arange(0.5, 0.95 + 1e-5, 0.05)
 _SIZES = {"": (0, 1e10), "s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, 1e10)}
@@ -25,7 +24,7 @@ def proposal_recall(dataset: Dataset, proposals: Ragged, offset: int, limits: tu
         rows = np.arange(*np.searchsorted(objects.images, [image, image + 1]))
         rows = rows[usable[rows]]
         offered = tidy(proposals.row(image), images.sizes[image], offset)
-        overlaps = iou(torch.from_numpy(boxes[rows]).float()[:, None], torch.from_numpy(offered)).numpy()
+        overlaps = iou(boxes[rows, None].astype(np.float32), offered)
         for size, (low, high) in _SIZES.items():
             in_range = (objects.areas[rows] >= low) & (objects.areas[rows] <= high)
             for limit in limits:

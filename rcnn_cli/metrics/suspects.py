@@ -10,7 +10,8 @@ from hotcoco.primitives import bbox_iou
 
 from rcnn_cli.data.dataset import Array, Dataset, Table
 from rcnn_cli.data.formats.coco_results import Results
-from rcnn_cli.metrics.overlaps import MATCH, Overlaps, highest, rows_by
+from rcnn_cli.data.groups import highest, rows_by
+from rcnn_cli.metrics.overlaps import MATCH, Overlaps
 
 KINDS = ("wrong_class", "loose_box", "spurious", "missing")
 _LEAST_SCORE, _LEAST_CLASS_SCORE = 0.1, 0.03  # to be listed

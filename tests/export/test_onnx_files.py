@@ -20,7 +20,19 @@ check = pytest.importorskip("rcnn_cli.export.onnx.check")
 # Those of our graphs' operators that docs/operators.md of onnx-tensorrt marks as supported in TensorRT 11.5.
 IN_TENSORRT = {
     *("Abs", "Add", "And", "ArgMax", "Cast", "Ceil", "Clip", "Concat", "Conv", "ConvTranspose", "Div", "Equal", "Erf"),
-    *("Exp", "Expand", "Flatten", "Floor", "Gather", "GatherElements", "GatherND", "Gemm", "Greater", "Identity"),
+    *(
+        "Exp",
+        "Expand",
+        "Flatten",
+        "Floor",
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Gemm",
+        "Greater",
+        "Identity",
+        "InstanceNormalization",
+    ),
     *("GreaterOrEqual", "IsInf", "IsNaN", "LayerNormalization", "Less", "LessOrEqual", "Log", "MatMul", "Max"),
     *("MaxPool", "Min", "Mod", "Mul", "Neg", "NonMaxSuppression", "Not", "Or", "Pad", "Pow", "Reciprocal"),
     *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Reshape", "Resize", "RoiAlign", "Round"),

@@ -34,8 +34,8 @@ from pycocotools import mask as rle_ops
 
 from rcnn_cli import load
 from rcnn_cli.config.merge import Request
+from rcnn_cli.data.loading.bilinear import interpolate
 from rcnn_cli.data.loading.examples import unlabelled_example
-from rcnn_cli.data.loading.transforms import interpolate
 from rcnn_cli.weights.load_detector import loaded_model
 from rcnn_cli.weights.read import read_weights
 from tests import detectron2_models as theirs

@@ -12,8 +12,9 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats import proposals as stored
 from rcnn_cli.data.images.decode import DecodedImage, ImageError, read_image
+from rcnn_cli.data.loading.bilinear import interpolate
 from rcnn_cli.data.loading.regions import Region, objects_in, read_region
-from rcnn_cli.data.loading.transforms import Transform, interpolate, resize_transform
+from rcnn_cli.data.loading.transforms import Transform, resize_transform
 from rcnn_cli.data.segmentation import parse_mask, small_masks
 from rcnn_cli.messages import RunError
 

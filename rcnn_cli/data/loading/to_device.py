@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
+from rcnn_cli.data.loading.bilinear import interpolate
 from rcnn_cli.data.loading.collate import HostBatch
-from rcnn_cli.data.loading.transforms import interpolate
 from rcnn_cli.structures import Batch, tensors_of, with_tensors
 
 

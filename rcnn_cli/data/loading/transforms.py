@@ -11,9 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from rcnn_cli.config.conventions import Resize
 from rcnn_cli.config.schema import Config
@@ -95,19 +93,3 @@ def window_size(original_size: Array, short_side: int | Array, config: Config) -
 def padded(size: Array, multiple: int) -> Array:
     rounded_up: Array = -(-size // multiple) * multiple
     return rounded_up
-
-
-def interpolate(pixels: Tensor, transform: Transform, rule: Resize) -> Tensor:
-    """Bilinear resizing of `pixels` [H, W, 3] to float32 [height, width, 3]."""
-    width, height = transform.size.tolist()
-    scale_x, scale_y = transform.scale.tolist()
-    # PyTorch ignores the factor along an axis whose length does not change, so such an axis gets a pixel to spare.
-    # The input gets it and not the output, because a GPU's kernel would then read past the end.
-    if height == pixels.shape[0]:
-        pixels = torch.cat([pixels, pixels[-1:]], 0)
-    if width == pixels.shape[1]:
-        pixels = torch.cat([pixels, pixels[:, -1:]], 1)
-    planes = pixels[None].permute(0, 3, 1, 2).float()
-    resized: Tensor = torch.ops.aten.upsample_bilinear2d(planes, [height, width], False, scale_y, scale_x)
-    resized = resized[0].permute(1, 2, 0)
-    return (resized + 0.5).floor_() if rule == "eight_bit" else resized

@@ -11,6 +11,7 @@ import numpy as np
 
 from rcnn_cli.data.dataset import TEXT, Array, Images
 from rcnn_cli.data.file_names import path_parts, words
+from rcnn_cli.data.groups import linked
 
 # Correlations of thumbnails. A copy that was resized, brightened or cropped by 2% reaches the first. Photographs of
 # different scenes stay under the second, and frames a second or two apart typically pass the third.
@@ -34,17 +35,6 @@ def grouped(keys: Sequence[object] | Array) -> Array:
     """Return the grouping in which rows with equal `keys` share a group."""
     first: dict[object, int] = {}
     return np.array([first.setdefault(key, row) for row, key in enumerate(keys)], np.int64)
-
-
-def linked(groups: Array, left: Array, right: Array) -> Array:
-    """Return `groups` after merging the group of `left[i]` with that of `right[i]`, for each i (union-find)."""
-    groups = groups.copy()
-    while (apart := groups[left] != groups[right]).any():
-        ends = groups[left[apart]], groups[right[apart]]
-        np.minimum.at(groups, np.maximum(*ends), np.minimum(*ends))
-        while ((shorter := groups[groups]) != groups).any():
-            groups = shorter
-    return groups
 
 
 def merged(groups: Array, others: Array) -> Array:

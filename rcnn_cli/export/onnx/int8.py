@@ -48,6 +48,7 @@ def quantised(graph: onnx.ModelProto, config: Config, train: Dataset) -> onnx.Mo
                 graph,
                 path := Path(folder, "int8.onnx"),
                 feeds,
+                op_types_to_quantize=["Conv", "MatMul", "Gemm", "Relu", "MaxPool", "Add"],
                 nodes_to_quantize=_heavy_nodes(graph.graph),
                 activation_type=QuantType.QUInt8,
                 per_channel=True,

@@ -7,6 +7,7 @@ kernel are both transformed into 36 *points*, multiplied point by point, and tra
 a weighted sum of a few cells, which is what an embedding bag computes, and the products are a grouped 1x1 convolution.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -35,7 +36,8 @@ _PLAIN_3X3 = Geometry((1, 1), (1, 1), (1, 1), 1)
 _MOST_CELLS = 50_000  # per chunk of whole images, because the points take several times the memory of the maps
 # Under these, the transforms cost more than they save.
 _FEWEST_CHANNELS = 128
-_FEWEST_TILES = 128
+_FEWEST_TILES = 80
+_STRIP_CELLS = 12_000  # that a forward pass takes at once, so that their points are neither new pages nor out of cache
 
 
 class _Taps(NamedTuple):
@@ -85,16 +87,16 @@ def _bags(table: Tensor, images: int, y: _Taps, x: _Taps) -> Tensor:
     return F.embedding_bag(rows.view(-1, count), table, mode="sum", per_sample_weights=weights.view(-1, count))
 
 
-def _to_points(maps: Tensor, is_input: bool) -> Tensor:
-    """Transform `maps` [B, C, H, W] to points [tiles, 36, C]."""
+def _to_points(maps: Tensor, is_input: bool, tile_rows: slice = slice(None)) -> Tensor:
+    """Transform `maps` [B, C, H, W], or some rows of their tiles, to points [tiles, 36, C]."""
     images, channels, height, width = maps.shape
     y, x = _along(height, is_input, True), _along(width, is_input, True)
-    y = _Taps(*(part.view(-1, 1, 6, 1, part.shape[1]) for part in (y.columns * width, y.weights)))
+    y = _Taps(*(part.view(-1, 1, 6, 1, part.shape[1])[tile_rows] for part in (y.columns * width, y.weights)))
     x = _Taps(*(part.view(1, -1, 1, 6, part.shape[1]) for part in x))
     return _bags(maps.permute(0, 2, 3, 1).reshape(-1, channels).contiguous(), images, y, x).view(-1, _POINTS, channels)
 
 
-def _to_maps(points: Tensor, like: torch.Size, is_input: bool) -> Tensor:
+def _to_maps(points: Tensor, like: Sequence[int], is_input: bool) -> Tensor:
     """Transform `points` [tiles, 36, C] to maps [B, C, H, W], taking B, H and W from the shape `like`."""
     images, _, height, width = like
     y = _along(height, is_input, False)
@@ -105,21 +107,42 @@ def _to_maps(points: Tensor, like: torch.Size, is_input: bool) -> Tensor:
     return _bags(points.flatten(0, 1), images, y, x).view(images, height, width, -1).permute(0, 3, 1, 2)
 
 
+def _transformed(kernel: Tensor) -> Tensor:
+    """The points of `kernel` [K, C, 3, 3], as the weight of a convolution with a group for each point."""
+    points = product(torch.kron(_OF_KERNEL, _OF_KERNEL), kernel.permute(2, 3, 0, 1).reshape(9, -1))
+    return points.view(-1, 1, 1, kernel.shape[1]).permute(0, 3, 1, 2)
+
+
 def _multiply(points: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
-    """Multiply `points` [tiles, 36, C] by the transform of `kernel` [K, C, 3, 3], giving [tiles, 36, K]."""
-    outputs, inputs = kernel.shape[:2]
-    transformed = product(torch.kron(_OF_KERNEL, _OF_KERNEL), kernel.permute(2, 3, 0, 1).reshape(9, -1))
+    """Multiply `points` [tiles, 36, C] by a `_transformed` kernel, giving [tiles, 36, K]."""
+    outputs = kernel.shape[0] // _POINTS
     bias = None if bias is None else F.pad(bias, (_EVERY_OUTPUT * outputs, (_POINTS - 1 - _EVERY_OUTPUT) * outputs))
     row = points.view(1, 1, len(points), -1).permute(0, 3, 1, 2)
-    multiplied = F.conv2d(row, transformed.view(-1, 1, 1, inputs).permute(0, 3, 1, 2), bias, groups=_POINTS)
+    # On one thread, `F.conv2d` would take the groups one by one, and copy each.
+    multiplied = torch.mkldnn_convolution(row, kernel, bias, (0, 0), (1, 1), (1, 1), _POINTS)
     return multiplied.permute(0, 2, 3, 1).reshape(len(points), _POINTS, outputs)
+
+
+def _convolved(x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+    """The forward pass, on a few small maps at a time, or on a strip of a large one."""
+    count, _, height, width = x.shape
+    x = x.contiguous(memory_format=torch.channels_last)
+    images, strips = max(1, _STRIP_CELLS // (height * width)), -(-height * width // _STRIP_CELLS)
+    tile_rows = -(-height // (4 * strips))
+    parts = []
+    for some in x.split(images):
+        for start in range(0, -(-height // 4), tile_rows):
+            points = _multiply(_to_points(some, True, slice(start, start + tile_rows)), kernel, bias)
+            like = (len(some), 0, min(4 * tile_rows, height - 4 * start), width)
+            parts.append(_to_maps(points, like, is_input=False).permute(0, 2, 3, 1).flatten(0, 2))
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(count, height, width, -1).permute(0, 3, 1, 2)
 
 
 class _Winograd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)  # not x's points: they are over twice as large, and cheap to recompute
-        return _to_maps(_multiply(_to_points(x, is_input=True), weight, bias), x.shape, is_input=False).detach()
+        return _convolved(x, _transformed(weight), bias).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -129,7 +152,7 @@ class _Winograd(torch.autograd.Function):
         x_grad = None
         weight_grad = None
         if of_x:
-            x_grad = _to_maps(_multiply(grad, weight.transpose(0, 1), None), x.shape, is_input=True)
+            x_grad = _to_maps(_multiply(grad, _transformed(weight.transpose(0, 1)), None), x.shape, is_input=True)
         if of_weight:
             pairs = zip(grad.unbind(1), _to_points(x, is_input=True).unbind(1))
             by_point = torch.stack([product(outputs.contiguous().T, inputs.contiguous()) for outputs, inputs in pairs])

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rcnn_cli.data.loading.transforms import interpolate, resize_transform
+from rcnn_cli.data.loading.bilinear import interpolate
+from rcnn_cli.data.loading.transforms import resize_transform
 
 
 @pytest.mark.parametrize(

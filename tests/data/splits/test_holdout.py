@@ -14,6 +14,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.formats.coco import read_coco
+from rcnn_cli.data.groups import linked
 from rcnn_cli.data.splits import near_duplicates
 from rcnn_cli.data.splits.holdout import hold_out
 from tests.scenes import BOX, TRAIN, check, names_of, numbered, read, save, scene, split, write_set
@@ -164,7 +165,7 @@ def test_linking_gives_the_connected_components(pairs):
     for one, other in pairs:
         reach[one, other] = reach[other, one] = True
     expected = np.linalg.matrix_power(reach, 32).argmax(1)
-    assert near_duplicates.linked(np.arange(20), *np.array(pairs).T).tolist() == expected.tolist()
+    assert linked(np.arange(20), *np.array(pairs).T).tolist() == expected.tolist()
 
 
 @needs_shared

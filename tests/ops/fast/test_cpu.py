@@ -15,6 +15,7 @@ def test_winograd_equals_the_direct_convolution(shape, monkeypatch):
     monkeypatch.setattr(conv_winograd, "_FEWEST_CHANNELS", 0)
     monkeypatch.setattr(conv_winograd, "_FEWEST_TILES", 0)
     monkeypatch.setattr(conv_winograd, "_MOST_CELLS", 100)
+    monkeypatch.setattr(conv_winograd, "_STRIP_CELLS", 70)
     images, height, width = shape
     inputs = (
         torch.randn(images, 6, height, width),
