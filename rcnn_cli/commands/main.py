@@ -1,8 +1,10 @@
 """The `rcnn` program: its commands, and what becomes of an error."""
 
+import atexit
 import io
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
@@ -74,6 +76,20 @@ def _program(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     pass
+
+
+def program() -> None:
+    """`main` as the whole of a process, which then spares itself the second that it takes to unload PyTorch."""
+    try:
+        main()
+    except SystemExit as ending:
+        if ending.code or sum(not thread.daemon for thread in threading.enumerate()) > 1:  # another is still at work
+            raise
+    atexit._run_exitfuncs()
+    with suppress(OSError):  # a pipe that was closed is then reported as usual
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(0)
 
 
 def main() -> None:

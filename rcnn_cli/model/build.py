@@ -31,8 +31,13 @@ from rcnn_cli.model.seeding import InitialisingFrom, seeded
 from rcnn_cli.ops.nms import suppression_limit
 
 
-def build_detector(config: Config, own: OwnParts = NO_OWN_PARTS, initialise: bool = True) -> Detector:
-    """With initial weights that depend on `RNG_SEED` alone. One that is about to be loaded need not `initialise`."""
+def build_detector(
+    config: Config, own: OwnParts = NO_OWN_PARTS, initialise: bool = True, learns: bool = True
+) -> Detector:
+    """With initial weights that depend on `RNG_SEED` alone. One that is about to be loaded need not `initialise`.
+
+    Finding which layers of a timm network to freeze takes a backward pass, which is left out unless the model `learns`.
+    """
     require_model(config)
     kind = RetinaNet if config.RETINANET.RETINANET_ON else RpnOnly if config.MODEL.RPN_ONLY else FasterRcnn
     if own.detector and not (isinstance(own.detector, type) and issubclass(own.detector, kind)):
@@ -41,7 +46,7 @@ def build_detector(config: Config, own: OwnParts = NO_OWN_PARTS, initialise: boo
     is_all_ours = not own.detector and body_of(config).is_resnet
     draws = InitialisingFrom(config.RNG_SEED if initialise or not is_all_ours else None)
     with nullcontext() if is_all_ours else seeded(config.RNG_SEED), draws:
-        body = build_backbone(config, own.backbone)
+        body = build_backbone(config, own.backbone, learns)
         fpn = build_neck(config, body)
         if config.TRAIN.FREEZE_CONV_BODY:
             body.requires_grad_(False)
@@ -49,7 +54,7 @@ def build_detector(config: Config, own: OwnParts = NO_OWN_PARTS, initialise: boo
         return (own.detector or kind)(config=config, body=body, fpn=fpn, **_heads(config, fpn.channels))
 
 
-def build_backbone(config: Config, own: AdaptedBackbone | None = None) -> Backbone:
+def build_backbone(config: Config, own: AdaptedBackbone | None = None, learns: bool = True) -> Backbone:
     body = body_of(config)
     if (own is None) == (config.MODEL.CONV_BODY == OWN_BODY):
         raise InputError(
@@ -60,7 +65,7 @@ def build_backbone(config: Config, own: AdaptedBackbone | None = None) -> Backbo
     if own is not None:
         return copy.deepcopy(own)  # training must not change the caller's module
     if body.timm_name:
-        return TimmBackbone.create(body.timm_name).freeze(config.TRAIN.FREEZE_AT)
+        return TimmBackbone.create(body.timm_name).freeze(config.TRAIN.FREEZE_AT if learns else 0)
     return ResNet(resnet_design(config), body.last_stage, config.TRAIN.FREEZE_AT)
 
 

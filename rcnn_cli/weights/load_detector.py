@@ -42,7 +42,7 @@ def loaded_model(weights: Weights, request: Request, own: OwnParts = NO_OWN_PART
     for role, name in weights.own_parts.items():
         if own.names()[role] != name:  # it may have been renamed, or changed on purpose
             log.warning(f"{weights.source} was trained with the {role} {name}, and is run with {own.names()[role]}.")
-    model = build_detector(for_inference(request, _with_tensors(weights)), own, initialise=False)
+    model = build_detector(for_inference(request, _with_tensors(weights)), own, initialise=False, learns=False)
     load_whole(model, weights)
     return model
 

@@ -1,6 +1,9 @@
 """Help, and what the program answers to a command or an option that it does not have."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -41,3 +44,19 @@ def test_an_option_that_does_not_exist_is_answered_with_what_does(typed, said, r
 
 def test_a_command_of_another_tool_is_answered_with_ours(rcnn):
     assert "Use `rcnn eval`" in rcnn("test", status=2).err
+
+
+def test_the_commands_that_need_no_model_do_not_import_pytorch(shapes):
+    Path("found.json").write_text('[{"image_id": 1, "category_id": 1, "bbox": [1, 1, 9, 9], "score": 0.5}]')
+    commands = [
+        ["check", "--data", shapes],
+        ["convert", "--data", shapes, "--format", "yolo", "-o", "converted"],
+        ["eval", "--detections", "found.json", "--data", shapes / "val.json"],
+    ]
+    code = (
+        "import atexit, sys; from rcnn_cli.commands.main import program; "
+        "atexit.register(lambda: print('has torch:', 'torch' in sys.modules)); program()"
+    )
+    for command in commands:
+        ran = subprocess.run([sys.executable, "-c", code, *command], capture_output=True, text=True, check=True)
+        assert ran.stdout.endswith("has torch: False\n")
