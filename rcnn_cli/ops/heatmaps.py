@@ -62,7 +62,8 @@ def _enlarged(padded: Tensor, pixels: Tensor, starts: Tensor, step: Tensor, coun
     """
     side, steps = padded.shape[-1] - 4, torch.arange(count, device=padded.device)
     places = (starts[..., None] + step[..., None] * steps).floor().clamp(min=0).minimum(pixels[..., None] - 1)
-    at = ((places + 0.5) * side / pixels[..., None] + 1.5).nan_to_num(2)[..., None]
+    at = ((places + 0.5) * side / pixels[..., None] + 1.5)[..., None]
+    at = torch.where(at.isnan(), 2, at)  # OpenVINO gets `nan_to_num` wrong
     taps = at.floor() + torch.arange(-1, 3, device=at.device)
     x = (at - taps).abs()
     cubic = torch.where(x <= 1, ((_CUBIC + 2) * x - _CUBIC - 3) * x * x + 1, (((x - 5) * x + 8) * x - 4) * _CUBIC)

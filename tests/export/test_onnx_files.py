@@ -19,7 +19,22 @@ check = pytest.importorskip("rcnn_cli.export.onnx.check")
 
 # Those of our graphs' operators that docs/operators.md of onnx-tensorrt marks as supported in TensorRT 11.5.
 IN_TENSORRT = {
-    *("Abs", "Add", "And", "ArgMax", "Cast", "Ceil", "Clip", "Concat", "Conv", "ConvTranspose", "Div", "Equal", "Erf"),
+    *(
+        "Abs",
+        "Add",
+        "And",
+        "ArgMax",
+        "Cast",
+        "Ceil",
+        "Clip",
+        "Concat",
+        "ConstantOfShape",
+        "Conv",
+        "ConvTranspose",
+        "Div",
+        "Equal",
+        "Erf",
+    ),
     *(
         "Exp",
         "Expand",
@@ -122,7 +137,7 @@ def test_a_lower_precision_is_smaller_and_keeps_its_ap(precision, share, rcnn, d
 def test_the_manuals_tile_loop_and_our_own_find_what_the_model_does(rcnn, demo_run, shapes):
     mosaic = Image.new("RGB", (480, 256))
     for place in range(6):
-        picture = Image.open(shapes / "images" / f"val_00{place}.jpg").resize((160, 128))
+        picture = Image.open(shapes / "images" / f"val_00{place + 1}.jpg").resize((160, 128))
         mosaic.paste(picture, (place % 3 * 160, place // 3 * 128))
     mosaic.save("photo.jpg")
     rcnn("export", demo_run, "-o", "tiled.onnx", "TILE=192")

@@ -64,3 +64,13 @@ def nms(boxes: Any, valid: Any, limit: float) -> Any:
     picks = op.NonMaxSuppression(corners, op.Mul(lists, places), count, [limit], [0.5])
     kept = op.ScatterND(op.Mul(lists, 0.0), picks, op.GatherND(lists, picks))
     return op.Reshape(op.Greater(kept, 0.5), op.Shape(valid))
+
+
+def floor_divide(dividend: Any, divisor: Any) -> Any:
+    """The usual translation compares booleans, which OpenCV cannot."""
+    if not dividend.dtype.is_integer():
+        return op.Floor(op.Div(dividend, divisor))
+    return op.Div(op.Sub(dividend, op.Mod(dividend, divisor)), divisor)
+
+
+TRANSLATIONS = {torch.ops.rcnn.nms.default: nms, torch.ops.aten.floor_divide.default: floor_divide}

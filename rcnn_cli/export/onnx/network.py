@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.loading.transforms import padded, resize_transform
-from rcnn_cli.export.onnx.kernels import nms, onnx_kernels
+from rcnn_cli.export.onnx.kernels import TRANSLATIONS, onnx_kernels
 from rcnn_cli.export.onnx.preprocess import NETWORK_INPUTS, OPSET, preprocessing_graph
 from rcnn_cli.inference.onnx_runner import Frame, output_names
 from rcnn_cli.model.detector import Detector
@@ -49,7 +49,7 @@ def onnx_model(model: Detector, frame: Frame | None, dtype: torch.dtype) -> onnx
             input_names=NETWORK_INPUTS,
             output_names=names,
             opset_version=OPSET,
-            custom_translation_table={torch.ops.rcnn.nms.default: nms},
+            custom_translation_table=TRANSLATIONS,
             optimize=False,
             verbose=False,
         )
