@@ -26,6 +26,7 @@ class Kernels(NamedTuple):
 
     stage: Stage | None = None  # None runs the ResNet's blocks one by one, which is the reference
     lateral: Lateral = conv.lateral
+    add_doubled: Callable[[Tensor, Tensor], Tensor] = conv.add_doubled
     max_pool: Callable[[Tensor], Tensor] = conv.max_pool
     focal_loss: FocalLoss = focal_loss.focal_loss
     conv: Convolve = conv.conv

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from onnxscript import ir
-from onnxscript import opset18 as op
+from onnxscript import opset20 as op
 from torch import Tensor
 from torchvision.ops import roi_align
 
@@ -20,11 +20,17 @@ _BEFORE, _AFTER = 1, 2  # copies of a map's edge that surround it in the atlas, 
 
 
 def onnx_kernels(conventions: Conventions) -> Kernels:
-    return Kernels(lateral=_lateral, roi_align=_AtlasRoiAlign(can_leave_the_map=not conventions.aligned_pooling))
+    pool = _AtlasRoiAlign(can_leave_the_map=not conventions.aligned_pooling)
+    return Kernels(lateral=_lateral, add_doubled=_add_doubled, roi_align=pool)
+
+
+def _add_doubled(fine: Tensor, coarse: Tensor) -> Tensor:
+    """The reference's reshaping takes many seconds to trace on maps of unknown size."""
+    return fine + F.interpolate(coarse, scale_factor=2)
 
 
 def _lateral(x: Tensor, weight: Tensor, bias: Tensor, coarse: Tensor) -> Tensor:
-    return F.conv2d(x, weight, bias) + F.interpolate(coarse, scale_factor=2)
+    return _add_doubled(F.conv2d(x, weight, bias), coarse)
 
 
 class _AtlasRoiAlign:

@@ -26,6 +26,7 @@ class _Network(nn.Module):
         super().__init__()
         self.model = model.fused_for_inference(dtype).with_kernels(onnx_kernels(model.config.conventions))
         self.model.body.to(dtype)  # autocast would leave the norms of timm's networks with mixed types
+        self.model.to(memory_format=torch.contiguous_format)  # ONNX has no strides, and others are slower to trace
         self.dtype, self.keeps_padding = dtype, keeps_padding
 
     def forward(self, pixels: Tensor, sizes: Tensor, original_sizes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:

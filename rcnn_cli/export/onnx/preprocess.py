@@ -11,7 +11,7 @@ import onnx
 from rcnn_cli.config.schema import Config
 from rcnn_cli.inference.onnx_runner import Frame
 
-OPSET = 18
+OPSET = 20  # the first with GELU as one operator; OpenCV crashes on its spelt-out form
 NETWORK_INPUTS = ["pixels", "sizes", "own_sizes", "scales"]
 
 # `resize_transform` of data/loading/transforms.py. Each rule gives `size` and `scale`. Pairs are (height, width) here.

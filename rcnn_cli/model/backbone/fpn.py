@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from rcnn_cli.config.model_schema import FpnConfig
 from rcnn_cli.messages import InputError
 from rcnn_cli.model.layers import Conv, Norm, xavier
-from rcnn_cli.ops.conv import add_doubled
 
 
 class Neck(nn.Module):
@@ -89,5 +88,5 @@ class Lateral(Conv):
         if skip is None:
             return super().forward(x)
         if self.bias is None:  # GroupNorm comes between the two
-            return add_doubled(super().forward(x), skip)
+            return self.kernels.add_doubled(super().forward(x), skip)
         return self.kernels.lateral(x, self.weight.to(x.dtype), self.bias.to(x.dtype), skip)
