@@ -20,4 +20,5 @@ def size_classes(dataset: Dataset, rows: Array, config: Config) -> Array:
     images, offset = dataset.objects.images[rows], config.conventions.offset
     sides = dataset.objects.boxes_xywh[rows, 2:] * dataset.images.box_scales[images]
     resized = (sides - offset) * training_fits(dataset, config).scale[images] + offset
-    return np.digitize(np.sqrt(resized.clip(min=0).prod(1)).astype(np.float32), list(SIZES.values())) - 1
+    sizes = np.sqrt(resized.clip(min=0).prod(1)).astype(np.float32)
+    return np.asarray(np.digitize(sizes, list(SIZES.values())) - 1)

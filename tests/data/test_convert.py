@@ -1,5 +1,6 @@
 """`rcnn convert`."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -61,6 +62,11 @@ def test_keypoints_survive_both_ways(shape, points, keypoints, rcnn):
     convert(rcnn, write({"data.yaml": description, "images/a.png": None, "labels/a.txt": line}), "coco", "coco")
     annotation = load("coco/train.json")["annotations"][0]
     assert (annotation["bbox"], annotation["keypoints"], annotation["num_keypoints"]) == (LINE_BOX, keypoints, 1)
+    as_text = load("coco/train.json")
+    as_text["annotations"][0]["keypoints"] = list(map(str, keypoints))
+    Path("coco/train.json").write_text(json.dumps(as_text))
+    convert(rcnn, "coco", "coco", "again")
+    assert load("again/train.json")["annotations"][0]["keypoints"] == keypoints
     convert(rcnn, "coco", "yolo", "yolo")
     assert Path("yolo/labels/train/a.txt").read_text() == line
     assert pose.items() <= yaml.safe_load(Path("yolo/data.yaml").read_text()).items()

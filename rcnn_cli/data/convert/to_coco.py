@@ -61,6 +61,7 @@ def _annotations(part: Part, images: list[Record], categories: dict[str, Record]
         with suppress(*UNREADABLE):
             annotation["segmentation"] = parse_mask(objects.masks.row(row))
         if points := part.keypoints(record):
+            annotation["keypoints"] = [int(number) if number % 1 == 0 else number for number in points]
             annotation.setdefault("num_keypoints", sum(visibility > 0 for visibility in points[2::3]))
         if isinstance(attributes := record.get("attributes"), dict) and annotation["bbox"] != record.get("bbox"):
             # CVAT's `rotation` is now part of the box, and must not be applied a second time.

@@ -1,6 +1,6 @@
 """Checking that a graph gives our own detections in ONNX Runtime, before it is written."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -49,7 +49,7 @@ def largest_errors(
     feeding = InferenceSession(preprocessing_graph(model.config, graph.ir_version, frame).SerializeToString())
     each = []
     for picture, found in zip(pictures, theirs(pictures)):
-        fed = [torch.from_numpy(rows[:1]) for rows in feeding.run(None, {"image": theirs.feed([picture])})]
+        fed: list[Any] = [torch.from_numpy(rows[:1]) for rows in feeding.run(None, {"image": theirs.feed([picture])})]
         each.append(errors(ours.detect(Batch(*fed)).by_image()[0], found, tolerance))
     box_error, score_error = np.max(each, 0).tolist()
     return box_error, score_error

@@ -79,4 +79,4 @@ def floor_divide(dividend: Any, divisor: Any) -> Any:
     return op.Div(op.Sub(dividend, op.Mod(dividend, divisor)), divisor)
 
 
-TRANSLATIONS = {torch.ops.rcnn.nms.default: nms, torch.ops.aten.floor_divide.default: floor_divide}
+TRANSLATIONS: dict[Any, Any] = {torch.ops.rcnn.nms.default: nms, torch.ops.aten.floor_divide.default: floor_divide}
