@@ -215,7 +215,8 @@ def compare(
             """A results file or an export is scored on the data and the split of the run that it is compared with."""
             if side in files:
                 return evaluate(run, data, split, detections=source, output=folder / side, **options)
-            of_run: dict[str, Any] = {"cfg": options.get("cfg") or run} if source.lower().endswith(".onnx") else {}
+            is_stray = source.lower().endswith(".onnx") and not run_of(source)
+            of_run: dict[str, Any] = {"cfg": options.get("cfg") or run_of(run)} if is_stray else {}
             return evaluate(source, data, split, output=folder / side, **options | of_run)
 
         first, second = (scored(side, source) for side, source in sources.items())

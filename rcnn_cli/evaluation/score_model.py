@@ -79,7 +79,7 @@ def sets_for_model(
 ) -> list[tuple[ScoredSet, Dataset]]:
     """Each set that `options` ask for, and its data with the model's labels."""
     findings, settings = Findings(), request.cli_overrides
-    own = split_of_run(weights.source if run_of(weights.source) else options.run, options.data, settings)
+    own = split_of_run(options.run if weights.graph else weights.source, options.data, settings)
     sets = sets_of_split(options.split, config, options.data, settings, own, findings, read_checked)
     datasets = [_for_model(each.dataset, weights, config, findings) for each in sets]
     findings.report()

@@ -10,7 +10,7 @@ from PIL import Image
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
-from rcnn_cli.inference.tiles import placed
+from rcnn_cli.inference.tiles import placed, reframed
 from rcnn_cli.messages import InputError, counted, first_line, log
 from rcnn_cli.runtime.device import Hardware
 from rcnn_cli.structures import ImageDetections
@@ -55,8 +55,7 @@ class OnnxRunner:
                 boxes, scores, labels, *further = outputs
                 extras = dict(zip(output_names(self.config)[3:], further))
                 found = placed(ImageDetections(boxes, scores, labels, scores.max(initial=0), extras), (0, 0), factor)
-                is_real = (scores > 0) & np.isfinite(boxes).all(1) & (found.boxes[:, :2] <= picture.size).all(1)
-                yield found._replace(boxes=found.boxes.clip(max=np.array(picture.size * 2, np.float32))).select(is_real)
+                yield _within(found.select((scores > 0) & np.isfinite(boxes).all(1)), picture.size)
 
     def feed(self, pictures: Iterable[Image.Image]) -> Array:
         """The graph's `image` for `pictures` that fit it. A short batch is filled up with repeats."""
@@ -84,6 +83,17 @@ class OnnxRunner:
         whole = Image.new("RGB", size, tuple(map(round, mean)))
         whole.paste(inner)
         return whole, factor
+
+
+def _within(found: ImageDetections, size: tuple[int, int]) -> ImageDetections:
+    """Cut off whatever reaches into the padding around a picture of `size`."""
+    found, limits = found.select((found.boxes[:, :2] <= size).all(1)), np.array(size * 2, np.float32)
+    boxes, extras, is_cut = found.boxes.clip(max=limits), found.extras, (found.boxes > limits).any(1)
+    if "masks" in extras:
+        extras["masks"][is_cut] = reframed(extras["masks"][is_cut], found.boxes[is_cut], boxes[is_cut])
+    if "keypoints" in extras:
+        extras["keypoints"][..., :2] = extras["keypoints"][..., :2].clip(max=size)
+    return found._replace(boxes=boxes)
 
 
 def start_onnx(graph: bytes, config: Config, hardware: Hardware) -> OnnxRunner:

@@ -128,13 +128,18 @@ def _join(found: ImageDetections, rows: Array) -> None:
         points = extras["keypoints"][rows]
         extras["keypoints"][rows[0]] = points[points[..., 2].argmax(0), np.arange(points.shape[1])]
     if "masks" in extras:
-        side = extras["masks"].shape[-1]
-        windows = (whole - np.tile(boxes[:, :2], 2)) / np.tile(boxes[:, 2:] - boxes[:, :2], 2).clip(min=1e-3) * side
-        pieces = [
-            Image.fromarray(mask).transform((side, side), Image.Transform.EXTENT, window, Image.Resampling.BILINEAR)
-            for mask, window in zip(extras["masks"][rows], windows.tolist())
-        ]
-        extras["masks"][rows[0]] = np.max([np.asarray(piece) for piece in pieces], 0)
+        extras["masks"][rows[0]] = reframed(extras["masks"][rows], boxes, whole).max(0)
+
+
+def reframed(masks: Array, boxes: Array, new_boxes: Array) -> Array:
+    """Return `masks` [N, M, M], which are drawn over `boxes`, as they would be drawn over `new_boxes`."""
+    side = masks.shape[-1]
+    windows = (new_boxes - np.tile(boxes[:, :2], 2)) / np.tile(boxes[:, 2:] - boxes[:, :2], 2).clip(min=1e-3) * side
+    drawn = [
+        Image.fromarray(mask).transform((side, side), Image.Transform.EXTENT, window, Image.Resampling.BILINEAR)
+        for mask, window in zip(masks, windows.tolist())
+    ]
+    return np.array([np.asarray(each) for each in drawn], masks.dtype).reshape(masks.shape)
 
 
 def _survivors(found: ImageDetections, kinds: Array, sources: Array, is_cut: Array, whole: int, limit: float) -> Array:

@@ -22,6 +22,7 @@ BEST = "model_best.safetensors"
 FINAL = "model_final.safetensors"
 SNAPSHOTS = "snapshots/state_*.safetensors"
 AVERAGE = "average."  # how the names of a snapshot's averaged weights start
+_ONNX_MAGIC = b"\x08"  # the tag of its first field, which no pickle starts with
 _OLD_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
@@ -29,9 +30,6 @@ def read_weights(source: str, epsilon: float = -1, timm_name: str = "") -> Weigh
     """With a `timm_name`, a file that is not ours is first tried as that network's classifier."""
     path = fetch(source)
     path = _inside(path) if path.is_dir() else path
-    if path.suffix.lower() == ".onnx":
-        graph, record = read_onnx(path)
-        return _ours(source, path, {}, record)._replace(graph=graph)
     try:
         with path.open("rb") as file:
             start = file.read(32)
@@ -42,6 +40,9 @@ def read_weights(source: str, epsilon: float = -1, timm_name: str = "") -> Weigh
         content, record = read_tensors(path)
         if record:
             return _ours(source, path, content, record)
+    elif path.suffix.lower() == ".onnx" or start.startswith(_ONNX_MAGIC):
+        graph, record = read_onnx(path)
+        return _ours(source, path, {}, record)._replace(graph=graph)
     else:
         content = read_torch(path) if start.startswith(b"PK") or _OLD_TORCH_MAGIC in start else read_pickle(path)
     tensors = unwrapped(content, source)

@@ -98,8 +98,8 @@ def for_inference(request: Request, weights: Weights) -> Config:
 
 def _as_exported(request: Request, weights: Weights) -> Config:
     """An ONNX file has every setting built in, so a request may only say where the data lies."""
-    layers = (*request.files, request.cli_overrides)
-    config = build(*weights.config, *({name: layer[name] for name in PLACES if name in layer} for layer in layers))
+    layers, of_data = (*request.files, request.cli_overrides), (*PLACES, "SKIP_MISSING_IMAGES")
+    config = build(*weights.config, *({name: layer[name] for name in of_data if name in layer} for layer in layers))
     settings = flatten(config)
     if fixed := [name for name, value in request.cli_overrides.items() if settings.get(name, value) != value]:
         raise InputError(f"An ONNX file has {first_few(fixed)} built in. Give that to `rcnn export` instead.")

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from rcnn_cli import load
+from rcnn_cli.inference import onnx_runner
+from rcnn_cli.structures import ImageDetections
 from tests.manual import blocks
 from tests.support import ROOT
 from tests.torchvision_models import photograph
@@ -104,10 +106,22 @@ def test_pictures_of_any_size_and_number_are_fitted_to_a_fixed_file(fixed, demo_
 
 
 def test_an_export_is_scored_on_the_split_of_the_run_that_it_is_compared_with(fixed, demo_run, rcnn):
-    rcnn("compare", demo_run, fixed["file"], "-o", "both")
-    scored = rcnn("eval", fixed["file"], "--cfg", demo_run, "-o", "alone", "--json").json
+    rcnn("compare", demo_run / "model_best.safetensors", fixed["file"], "-o", "both")
+    file = shutil.copy(fixed["file"], "no_suffix")
+    scored = rcnn("eval", file, "--cfg", demo_run, "SKIP_MISSING_IMAGES=True", "-o", "alone", "--json").json
     assert scored["bbox"]["AP"] == pytest.approx(fixed["AP"]["bbox"]["exported"])
     assert Path("both/b/detections.json").read_bytes() == Path("alone/detections.json").read_bytes()
+
+
+def test_a_mask_that_reaches_into_the_padding_is_cut_and_not_squashed():
+    mask = np.zeros((1, 8, 8), np.float32)
+    mask[:, :2] = 1  # the top 10 pixels of a box of 40, of which the picture has 20
+    extras = {"masks": mask, "keypoints": np.array([[[5, 30, 0.5]]], np.float32)}
+    found = ImageDetections(np.array([[0, 0, 40, 40]], np.float32), np.ones(1), np.ones(1, int), 1, extras)
+    cut = onnx_runner._within(found, (100, 20))
+    assert cut.boxes.tolist() == [[0, 0, 40, 20]]
+    assert (cut.extras["masks"][0, :, 3] > 0.5).tolist() == [True] * 4 + [False] * 4
+    assert cut.extras["keypoints"].tolist() == [[[5, 20, 0.5]]]
 
 
 def test_what_an_export_cannot_do_is_refused(fixed, rcnn, quick, shapes):

@@ -39,7 +39,9 @@ def export_onnx(
     train = val = None
     if options.precision == "int8":
         if not (data or config.TRAIN.DATASETS):
-            raise InputError("int8 is calibrated on training images, which these weights do not name. Give --data.")
+            raise InputError(
+                "int8 is calibrated on training images, which these weights lack. Give --data, a labelled set."
+            )
         train = read("train")
     is_asked = should_score or (should_score is None and bool(data))
     if (is_asked or (should_score is None and options != OnnxOptions())) and not config.MODEL.RPN_ONLY:
@@ -54,6 +56,8 @@ def export_onnx(
     measured = [latency(runner)]
     if val is not None:
         measured.append(scores_beside(runner, InferenceRunner(model, start_runtime(Hardware())), val))
+    elif options.precision == "int8":
+        log.warning("What quantising cost is not known, since the file was not scored. Run `rcnn eval` on it.")
     for figures, sentence in measured:
         summary |= figures | {"notes": [*summary["notes"], sentence]}
     return summary

@@ -13,6 +13,7 @@ from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.messages import counted, log, percent
 
 _RUNS, _SECONDS = 20, 2  # whichever comes first
+_NOTABLE_LOSS = 0.01
 _TASKS = {"bbox": "AP", "segm": "mask AP", "keypoints": "keypoint AP"}
 
 
@@ -43,4 +44,6 @@ def scores_beside(exported: OnnxRunner, original: InferenceRunner, val: Dataset)
     after, before = (evaluate(runner, val).figures for runner in (exported, original))
     tasks = {task: {"exported": after[task]["AP"], "original": before[task]["AP"]} for task in _TASKS if task in after}
     said = [f"{_TASKS[task]} {percent(ap['exported'])} against {percent(ap['original'])}" for task, ap in tasks.items()]
+    if any((ap["original"] or 0) - (ap["exported"] or 0) > _NOTABLE_LOSS for ap in tasks.values()):
+        log.warning("The file scores over 1 AP less than the original. `rcnn compare` says whether that is chance.")
     return {"AP": tasks}, f"Beside the original, on {counted(len(val.images), 'validation image')}: {', '.join(said)}."
