@@ -20,6 +20,7 @@ NEEDS = {"products": ("cudnn", "triton"), "graphs": ("triton",)}
 _SUBSTITUTES: dict[str, tuple[Function, Function]] = {
     "attention": (F.scaled_dot_product_attention, attention_cpu.attention),
     "depthwise": (F.conv2d, depthwise_cpu.conv2d),
+    "onednn": (F.linear, linear_onednn.linear),
 }
 
 

@@ -34,6 +34,7 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
-    return y.view(*x.shape[:-1], -1)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """It takes its arguments as `F.linear` does, since timm's networks call it in that one's place."""
+    y: Tensor = _Linear.apply(input.reshape(-1, input.shape[-1]), weight, bias)
+    return y.view(*input.shape[:-1], -1)
