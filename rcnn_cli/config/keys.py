@@ -6,8 +6,9 @@ import os
 import reprlib
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
 
 import msgspec
 from msgspec import inspect
@@ -21,11 +22,12 @@ Settings = dict[str, Any]  # dotted key -> value
 _LARGEST_FLOAT = 3e38  # what float32 holds
 
 
-class Key(NamedTuple):
+@dataclass(frozen=True)
+class Key:
     annotation: Any
     default: Any
 
-    @property
+    @cached_property  # which takes msgspec longer than checking a value
     def kind(self) -> inspect.Type:
         return _bare(inspect.type_info(self.annotation))
 
