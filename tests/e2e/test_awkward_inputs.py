@@ -12,7 +12,7 @@ from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.images.decode import read_image
 from rcnn_cli.data.sources.locate import data_settings
 from rcnn_cli.data.splits.assign import read_data
-from tests.support import SHARED, needs_shared
+from tests.support import SHARED, needs_shared, slow_but
 
 pytestmark = needs_shared
 INPUTS, EXPORTS = SHARED / "inputs", SHARED / "data" / "exports"
@@ -27,7 +27,7 @@ def loaded(name, exif=None):
     return read_data(build(*read_layers("demo"), data_settings(*files(name), exif=exif)), Findings()).train
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_but(list(CASES)[::3], CASES))
 def test_training_has_the_stated_outcome(name, rcnn):
     case, (train, val) = CASES[name], files(name)
     arguments = ["--cfg", "demo", "--data", train, "--val", val, "SOLVER.MAX_ITER=1", "DATA_LOADER.NUM_THREADS=0"]

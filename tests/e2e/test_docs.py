@@ -11,18 +11,20 @@ import pytest
 
 import rcnn_cli
 from tests.manual import blocks
-from tests.support import ROOT
+from tests.support import ROOT, slow_but
 from tests.torchvision_models import photograph
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(page, marks=[pytest.mark.slow] * (page.name == "export.md")) for page in PAGES],
-    ids=lambda page: page.name,
-)
-def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick, monkeypatch):
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_hold(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("page", slow_but([PAGES[0], ROOT / "docs" / "python.md"], PAGES), ids=lambda page: page.name)
+def test_a_pages_commands_run(page, rcnn, shapes, quick, monkeypatch):
     def train(overrides=(), train=rcnn_cli.train, **arguments):
         return train(
             **arguments | {"cfg": "demo"}, overrides={**dict(overrides), "SOLVER.MAX_ITER": 2, "TEST.EVAL_COUNT": 0}
@@ -43,8 +45,6 @@ def test_a_pages_commands_run_and_its_links_hold(page, rcnn, shapes, quick, monk
     for config in blocks(page, "yaml"):
         Path("mine.yaml").write_text(config)
         rcnn("config", "--cfg", "mine.yaml")
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
 
 
 def test_the_key_reference_is_the_schemas():

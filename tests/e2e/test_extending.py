@@ -66,6 +66,7 @@ def test_a_resumed_run_ends_with_the_same_bits_despite_dropout_and_augmentation(
     )
 
 
+@pytest.mark.slow
 def test_two_processes_take_classes_that_they_cannot_import(run, shapes):
     both = train(shapes, "run", processes=2)
     ours, alone = log_of(both.folder)[0], log_of(run.folder)[0]
@@ -128,6 +129,7 @@ class WithNorms(rcnn_cli.FasterRcnn):
         return super().detect(batch)
 
 
+@pytest.mark.slow
 def test_every_process_scores_the_saved_statistics_and_a_frozen_layer_stays_so(shapes, caplog, monkeypatch):
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     run = train(shapes, "run", {"TEST.EVAL_COUNT": 2}, backbone=None, detector=WithNorms, processes=2)

@@ -42,7 +42,9 @@ def test_eval_refuses_to_overwrite_before_it_loads_anything(rcnn):
 @pytest.mark.parametrize(("chosen", "spins"), [({}, 3000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
 def test_threads_soon_stop_spinning_so_that_a_busy_machine_is_shared(chosen, spins, shapes):
     others = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    _, said = start("check", "--data", shapes, env=others | chosen | {"OMP_DISPLAY_ENV": "VERBOSE"}).communicate()
+    _, said = start(
+        "inspect-anchors", "--data", shapes, env=others | chosen | {"OMP_DISPLAY_ENV": "VERBOSE"}
+    ).communicate()
     assert f"GOMP_SPINCOUNT = '{spins}'" in said
 
 

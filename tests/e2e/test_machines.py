@@ -23,14 +23,8 @@ def run_on(machine, scratch, *arguments):
     return ran.stdout
 
 
-# Every kind of model runs on the first. The others' quick cases leave most out, and `-m slow` has the rest.
-QUICK = {
-    "h100": "",
-    "t4": "not each_kind or resnet or convnext",
-    "8gb": "not each_kind",
-    "no_compiler": "not each_kind or resnet",
-    "two_cards": "not each_kind or resnet",
-}
+# Every kind of model runs on the first, and the graphs' own tests on the second. `-m slow` has every machine in full.
+QUICK = {"h100": "", "8gb": "test_cuda_graphs"}
 CASES = [
     *QUICK.items(),
     *(pytest.param(name, "", marks=pytest.mark.slow) for name in stand_in.MACHINES if QUICK.get(name) != ""),
@@ -44,6 +38,7 @@ def test_every_command_runs_on(name, chosen, tmp_path):
     run_on(stand_in.MACHINES[name], tmp_path, "-m", "pytest", *options, *files)
 
 
+@pytest.mark.slow
 def test_gpu_check_ends_with_a_block_for_a_bug_report(tmp_path):
     environment = stand_in.environment(stand_in.MACHINES["t4"], tmp_path) | {"OUT": tmp_path, "PYTHON": sys.executable}
     said = subprocess.check_output([ROOT / "scripts" / "gpu-check", "step"], env=environment, text=True)

@@ -88,6 +88,7 @@ print(json.dumps(changed + [each.name for each in threading.enumerate()[1:]]))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks at Linux's signals")
+@pytest.mark.slow
 def test_a_script_is_left_as_it_was_and_is_shown_the_progress(shapes):
     ran = subprocess.run([sys.executable, "-c", HOST, shapes], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
@@ -95,6 +96,7 @@ def test_a_script_is_left_as_it_was_and_is_shown_the_progress(shapes):
     assert "After 2 iterations" in ran.stderr
 
 
+@pytest.mark.slow
 def test_each_split_is_scored_with_or_without_naming_the_data(shapes, rcnn):
     shutil.copytree(shapes, "data")
     train("data")

@@ -51,6 +51,7 @@ def test_a_run_lends_its_data_to_a_results_file_and_is_level_with_its_own(rcnn, 
     assert json.loads(Path("out/comparison.json").read_text())["difference"]["AP"] == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_runs_with_other_validation_images_are_not_compared(rcnn, demo_run, quick):
     rcnn(*quick, "SOLVER.MAX_ITER=1", "-o", "other")
     assert "Name one file for both with --data" in rcnn("compare", demo_run, "other", status=2).err

@@ -38,6 +38,7 @@ def test_detections(kind, depth, plain):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_predict_gives_their_detections_on_real_photographs(rcnn):
     theirs, paths = their_model("faster", 50), sorted((SHARED / "data" / "coco-sample" / "images").iterdir())[:3]
     torch.save(theirs.state_dict(), "theirs.pth")

@@ -65,6 +65,7 @@ def test_under_torchrun_on_two_machines_with_more_processes_than_groups(rcnn, qu
     assert_near("run", "one")
 
 
+@pytest.mark.slow
 def test_a_process_that_dies_ends_them_all_and_one_with_only_background_holds_up_none(tmp_path):
     coco = small_coco([[[10, 10, 40, 40]], *[[]] * 7])
     data = ["--data", write_coco(tmp_path, coco), "--val", "annotations.json"]
@@ -77,6 +78,7 @@ def test_a_process_that_dies_ends_them_all_and_one_with_only_background_holds_up
     assert not any(map(is_running, children))
 
 
+@pytest.mark.slow
 def test_a_signal_stops_several_processes_at_one_step(quick):
     with start(*quick, *GROUPS, "SOLVER.MAX_ITER=5000", "--processes", 2, "-o", "run") as process:
         wait_for(lambda: lines_in("run") > 2, process)

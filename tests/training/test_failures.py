@@ -38,6 +38,7 @@ def test_a_full_disk_keeps_the_last_state(rcnn, quick, unbroken, monkeypatch):
     assert_same_run(Path("run"), unbroken)
 
 
+@pytest.mark.slow
 def test_an_image_that_disappears_is_named_and_the_run_can_go_on(rcnn, quick, shapes, unbroken, monkeypatch):
     data = shutil.copytree(shapes, Path("moved"))
     arguments, image = [*TRAIN, *LONGER, "--data", data], data / "images" / "train_007.jpg"
@@ -50,6 +51,7 @@ def test_an_image_that_disappears_is_named_and_the_run_can_go_on(rcnn, quick, sh
 
 
 @pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="one core gets no worker")
+@pytest.mark.slow
 def test_a_worker_that_dies_is_reported_with_its_images(quick):
     with start(*quick, "SOLVER.MAX_ITER=5000", "-o", "run") as process:
         wait_for(lambda: lines_in("run") > 2, process)
@@ -60,6 +62,7 @@ def test_a_worker_that_dies_is_reported_with_its_images(quick):
     assert RunFolder(Path("run")).latest_snapshot().done == lines_in("run")
 
 
+@pytest.mark.slow
 def test_with_little_shared_memory_pictures_go_through_a_pipe(rcnn, quick, unbroken, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(1 << 20))
     monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", lambda *_: os._exit(1))  # as if it were overrun

@@ -20,6 +20,7 @@ def test_early_stopping(rcnn, quick, monkeypatch):
     assert rcnn(*quick, "-o", "run", "--json", "SOLVER.MAX_ITER=20").json["iterations"] == 20
 
 
+@pytest.mark.slow
 def test_evaluating_disturbs_no_draw(rcnn, quick, unbroken):
     rcnn(*quick, *LONGER, "TEST.EVAL_PERIOD=0", "-o", "run")
     assert [line["loss"] for line in log_of(Path("run"))] == [line["loss"] for line in log_of(unbroken)]

@@ -24,6 +24,7 @@ def test_the_keys_of_a_mask_head_that_is_off_do_not_stop_a_run_from_resuming(rcn
     assert "already finished" in rcnn(*quick, "-o", "run").err
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_is_mentioned_to_the_next_and_can_be_tried_meanwhile(rcnn, quick, shapes, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(RunLogger, "_show", lambda *_: signal.raise_signal(signal.SIGINT))

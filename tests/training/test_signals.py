@@ -15,6 +15,7 @@ from tests.support import log_of, start
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="there is no SIGHUP")
 
 
+@pytest.mark.slow
 def test_a_run_is_saved_when_its_terminal_closes(quick):
     window, terminal = os.openpty()
     log = Path("run/log.jsonl")

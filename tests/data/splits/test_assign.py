@@ -63,6 +63,7 @@ def test_a_second_data_set_is_added_and_all_test_sets_choose_the_best_weights(rc
     assert scored["bbox"]["lost"] == ran.json["metrics"]["bbox"]["lost"]
 
 
+@pytest.mark.slow
 def test_every_command_reads_the_runs_own_split_after_the_data_has_changed(rcnn):
     write_set("data/all.json", numbered(20))
     rcnn(*BRIEF, "--data", "data", "-o", "run")
