@@ -1,4 +1,5 @@
 import http.server
+import shutil
 import socket
 import threading
 
@@ -93,3 +94,12 @@ def test_an_error_of_the_hubs_http_client_is_a_message(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(InputError, match=r"huggingface\.co/some/model\): 403 Forbidden"):
         fetch("hf://some/model")
+
+
+def test_our_weights_on_the_hub_are_enough_to_predict_and_fine_tune_from(rcnn, quick, shapes, demo_run, monkeypatch):
+    alone = shutil.copy(demo_run / "model_best.safetensors", "model.safetensors")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: alone)
+    found = rcnn("predict", "hf://someone/shapes", shapes / "images" / "val_001.jpg", "--json").json
+    assert found["detections"] > 0
+    tuned = rcnn(*quick, "TRAIN.WEIGHTS=hf://someone/shapes", "SOLVER.BASE_LR=1e-5", "--json").json
+    assert tuned["metrics"]["bbox"]["AP50"] > 0.5

@@ -40,6 +40,7 @@ class _Feeds(CalibrationDataReader):  # type: ignore[misc]
 def quantised(graph: onnx.ModelProto, config: Config, train: Dataset) -> onnx.ModelProto:
     log.info(f"Calibrating on {counted(min(_PICTURES, len(train.images)), 'training image')}.")
     feeds = _Feeds(OnnxRunner(graph.SerializeToString(), config), _sample(train, config))
+    _mark_constants(graph.graph)
     logging.disable(logging.WARNING)  # it advises through the root logger, on steps that this graph has had
     try:
         # It also measures tensors that it then leaves alone, some of which are infinite.
@@ -58,9 +59,19 @@ def quantised(graph: onnx.ModelProto, config: Config, train: Dataset) -> onnx.Mo
                     "OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"],
                 },
             )
+            OnnxRunner(path.read_bytes(), config)  # a graph that cannot be loaded is not written
             return onnx.load(path)
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _mark_constants(graph: onnx.GraphProto) -> None:
+    """The quantiser names its copy of a shared bias by adding digits, and `val_16` would become another's `val_162`."""
+    names = {constant.name for constant in graph.initializer}
+    for value in (*graph.initializer, *graph.value_info):
+        value.name += ".constant" * (value.name in names)
+    for node in graph.node:
+        node.input[:] = [name + ".constant" * (name in names) for name in node.input]
 
 
 def _sample(train: Dataset, config: Config) -> Iterator[Image.Image]:
