@@ -79,9 +79,8 @@ class Predictor:
             else start_onnx(weights.graph, self.config, hardware)
         )
         key = "RETINANET.INFERENCE_TH" if self.config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
-        self.least_score = (
-            0.0 if model and key in request.cli_overrides else flatten(self.config)[key]
-        )  # an override stands
+        is_overridden = model is not None and key in request.cli_overrides  # an override stands
+        self.least_score = 0.0 if is_overridden else flatten(self.config)[key]
         self._lowered: dict[float, InferenceRunner] = {}
         self._previews = _Previews()
         self._has_warned_of_levels = self._has_warned_of_size = self._has_warned_of_threshold = False

@@ -51,13 +51,18 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
         tensors = dict(sorted(load(content).items()))
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         record = json.loads((header.get("__metadata__") or {}).get("rcnn", "{}"))
-        if record and record["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a later version of rcnn. Upgrade to read it.")
+        if record:
+            require_known_version(path, record)
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedFile(f"{path} is cut off or damaged: {error}.") from error
     if record and record.get("checksum") not in (None, _checksum(tensors)):
         raise DamagedFile(f"{path} is damaged: its tensors do not match its checksum.")
     return tensors, record
+
+
+def require_known_version(path: Path, record: dict[str, Any]) -> None:
+    if record["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a later version of rcnn. Upgrade to read it.")
 
 
 class DamagedFile(InputError):

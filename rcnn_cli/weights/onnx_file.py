@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rcnn_cli.messages import InputError
-from rcnn_cli.weights.checkpoint import FORMAT_VERSION
+from rcnn_cli.weights.checkpoint import require_known_version
 
 
 def require_onnx(purpose: str) -> None:
@@ -30,6 +30,5 @@ def read_onnx(path: Path) -> tuple[bytes, dict[str, Any]]:
         raise InputError(f"{path} is cut off or damaged, or is no ONNX file.") from error
     if not isinstance(record, dict) or "format_version" not in record:
         raise InputError(f"{path} does not describe its model as `rcnn export` now does. Export it from its weights.")
-    if record["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a later version of rcnn. Upgrade to read it.")
+    require_known_version(path, record)
     return content, record

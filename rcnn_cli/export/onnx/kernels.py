@@ -1,5 +1,6 @@
 """The model's kernels in the form that ONNX has operators for. No shape in them depends on the data."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -20,7 +21,7 @@ _BEFORE, _AFTER = 1, 2  # copies of a map's edge that surround it in the atlas, 
 
 
 def onnx_kernels(conventions: Conventions) -> Kernels:
-    pool = _AtlasRoiAlign(can_leave_the_map=not conventions.aligned_pooling)
+    pool = partial(_atlas_roi_align, can_leave_the_map=not conventions.aligned_pooling)
     return Kernels(lateral=_lateral, add_doubled=_add_doubled, roi_align=pool)
 
 
@@ -33,28 +34,25 @@ def _lateral(x: Tensor, weight: Tensor, bias: Tensor, coarse: Tensor) -> Tensor:
     return _add_doubled(F.conv2d(x, weight, bias), coarse)
 
 
-class _AtlasRoiAlign:
+def _atlas_roi_align(
+    pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, samples: int, can_leave_the_map: bool
+) -> Tensor:
     """ONNX's RoiAlign reads one map. So the levels are laid one below the other, and each RoI is moved to its own."""
-
-    def __init__(self, can_leave_the_map: bool) -> None:
-        self.can_leave_the_map = can_leave_the_map
-
-    def __call__(self, pyramid: Pyramid, windows: Tensor, levels: Tensor, bins: int, samples: int) -> Tensor:
-        widest = pyramid.maps[0].shape[3]
-        framed = [F.pad(level, (_BEFORE, _AFTER) * 2, mode="replicate") for level in pyramid.maps]
-        atlas = torch.cat([F.pad(each, (0, widest - level.shape[3])) for each, level in zip(framed, pyramid.maps)], 2)
-        tops = [levels.new_full((), top) for top in accumulate((each.shape[2] for each in framed[:-1]), initial=0)]
-        down = torch.stack(tops)[levels][..., None] * torch.tensor([0.0, 1, 0, 1])
-        images = torch.arange(len(levels)).float()[:, None, None].expand(-1, levels.shape[1], 1)
-        rois = torch.cat([images, windows + down + _BEFORE + 0.5], 2).flatten(0, 1)
-        pooled = roi_align(atlas.float(), rois, bins, sampling_ratio=samples, aligned=True)
-        pooled = pooled.permute(0, 2, 3, 1).unflatten(0, levels.shape)
-        if self.can_leave_the_map:  # a sample that does so counts as 0, and here it read a copy of the edge
-            width, height = pyramid.sizes(levels).float().unbind(2)
-            y = taps(windows[..., 1], windows[..., 3], height, bins, samples or 1)[1].sum(3)
-            x = taps(windows[..., 0], windows[..., 2], width, bins, samples or 1)[1].sum(3)
-            pooled = pooled * (y[..., :, None] * x[..., None, :])[..., None]
-        return torch.as_tensor(pooled, dtype=pyramid.maps[0].dtype)
+    widest = pyramid.maps[0].shape[3]
+    framed = [F.pad(level, (_BEFORE, _AFTER) * 2, mode="replicate") for level in pyramid.maps]
+    atlas = torch.cat([F.pad(each, (0, widest - level.shape[3])) for each, level in zip(framed, pyramid.maps)], 2)
+    tops = [levels.new_full((), top) for top in accumulate((each.shape[2] for each in framed[:-1]), initial=0)]
+    down = torch.stack(tops)[levels][..., None] * torch.tensor([0.0, 1, 0, 1])
+    images = torch.arange(len(levels)).float()[:, None, None].expand(-1, levels.shape[1], 1)
+    rois = torch.cat([images, windows + down + _BEFORE + 0.5], 2).flatten(0, 1)
+    pooled = roi_align(atlas.float(), rois, bins, sampling_ratio=samples, aligned=True)
+    pooled = pooled.permute(0, 2, 3, 1).unflatten(0, levels.shape)
+    if can_leave_the_map:  # a sample that does so counts as 0, and here it read a copy of the edge
+        width, height = pyramid.sizes(levels).float().unbind(2)
+        y = taps(windows[..., 1], windows[..., 3], height, bins, samples or 1)[1].sum(3)
+        x = taps(windows[..., 0], windows[..., 2], width, bins, samples or 1)[1].sum(3)
+        pooled = pooled * (y[..., :, None] * x[..., None, :])[..., None]
+    return torch.as_tensor(pooled, dtype=pyramid.maps[0].dtype)
 
 
 def nms(boxes: Any, valid: Any, limit: float) -> Any:
