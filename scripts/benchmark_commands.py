@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from benchmark import RATE, parsed, peer, their_model
 from benchmark_files import alone
-from benchmark_scaling import write_photographs
+from generated_data import write_photographs
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 

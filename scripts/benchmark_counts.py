@@ -20,7 +20,7 @@ import numpy as np
 import timm
 import torch
 from benchmark import examples_of, rcnn_model, their_model, theirs
-from benchmark_scaling import write_photographs
+from generated_data import write_photographs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
