@@ -48,7 +48,7 @@ class Batch(NamedTuple):
     gt_labels: Tensor = _ABSENT  # [B, G]
     gt_valid: Tensor = _ABSENT  # [B, G]
     gt_masks: Tensor = _ABSENT  # [B, G, S, S], each drawn over its own extent
-    gt_extents: Tensor = _ABSENT  # [B, G, 4]
+    gt_extents: Tensor = _ABSENT  # [B, G, 4], the bounding box of each mask
     gt_keypoints: Tensor = _ABSENT  # [B, G, J, 3]: x, y, and above 0 if the point is labelled
     extras: dict[str, Tensor] = {}  # noqa: RUF012  [B, G, ...] each: further targets, from a user's `augment`
 

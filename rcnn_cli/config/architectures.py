@@ -85,6 +85,19 @@ def has_box_head(config: Config) -> bool:
     return not (config.RETINANET.RETINANET_ON or config.MODEL.RPN_ONLY)
 
 
+def images_sharing_proposals(config: Config) -> int:
+    """How many images `TRAIN.RPN_POST_NMS_TOP_N` is for.
+
+    With a pyramid, Detectron lets a GPU's images compete for that many. Here each has its share, whatever the others.
+    """
+    return min(config.TRAIN.IMS_PER_BATCH, 2) if config.conventions.shared_proposals and config.FPN.FPN_ON else 1
+
+
+def score_threshold_key(config: Config) -> str:
+    """The key under whose value the model drops a detection."""
+    return "RETINANET.INFERENCE_TH" if config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
+
+
 def pyramid_levels(config: Config) -> range:
     """The levels that the model reads, 2 for P2."""
     fpn = config.FPN

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rcnn_cli.config.architectures import has_box_head
+from rcnn_cli.config.architectures import has_box_head, images_sharing_proposals
 from rcnn_cli.config.keys import Settings, flatten
 from rcnn_cli.config.schema import Config
 
@@ -31,12 +31,11 @@ def _candidates(config: Config, most: int, usual: int) -> Settings:
     if config.RETINANET.RETINANET_ON:
         needed = {"RETINANET.PRE_NMS_TOP_N": _BEFORE_NMS * most}
     elif config.RPN.RPN_ON:
-        sharers = min(config.TRAIN.IMS_PER_BATCH, 2) if config.conventions.shared_proposals else 1
         needed = {
             "TEST.RPN_PRE_NMS_TOP_N": _BEFORE_NMS * most,
             "TEST.RPN_POST_NMS_TOP_N": _AFTER_NMS * most,
             "TRAIN.RPN_PRE_NMS_TOP_N": _BEFORE_NMS * usual,
-            "TRAIN.RPN_POST_NMS_TOP_N": _AFTER_NMS * usual * sharers,
+            "TRAIN.RPN_POST_NMS_TOP_N": _AFTER_NMS * usual * images_sharing_proposals(config),
         }
     return {name: min(value, _MOST_CANDIDATES) for name, value in needed.items()}
 

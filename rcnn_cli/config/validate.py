@@ -141,7 +141,9 @@ def _require_heads(config: Config, settings: Settings) -> None:
     if on_res5:
         if body_of(config).last_stage != 4:
             raise InputError(f"FAST_RCNN.ROI_BOX_HEAD {config.FAST_RCNN.ROI_BOX_HEAD} needs a conv4 MODEL.CONV_BODY.")
-        _require(settings, {"FAST_RCNN.ROI_XFORM_RESOLUTION": (7, 14)}, " with a res5 head")
+        _require(
+            settings, {"FAST_RCNN.ROI_XFORM_RESOLUTION": (7, 14), "FAST_RCNN.CASCADE_IOUS": ((),)}, " with a res5 head"
+        )
     if not config.MODEL.MASK_ON:
         return
     _require(settings, _MASK_HEAD)

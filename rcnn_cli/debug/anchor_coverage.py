@@ -77,7 +77,7 @@ class Reach:
         self.steps = steps[torch.from_numpy(which.ravel()), :, None]
         strides = torch.tensor([level.stride for level in grid.levels])
         self.last = (torch.from_numpy(boxes.canvases)[:, None, None] - 1) // strides[:, None, None]
-        cells = grid.cells.double()
+        cells = grid.cell_anchors.double()
         objects = boxes.corners.double()[:, None, None]
         self.anchor_sides, self.box_sides = box_ops.sides(cells), box_ops.sides(objects)
         apart = (objects[..., :2] + objects[..., 2:] - cells[..., :2] - cells[..., 2:]) / 2

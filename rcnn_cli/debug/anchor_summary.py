@@ -20,7 +20,7 @@ def describe_anchors(config: Config) -> dict[str, Any]:
     levels = []
     for level in anchor_levels(config):
         cells = cell_anchors(level, config.conventions)
-        side = level.cells(field_side(config))
+        side = level.map_length(field_side(config))
         levels.append(
             {
                 "level": level.number,

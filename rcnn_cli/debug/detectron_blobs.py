@@ -94,7 +94,7 @@ def rpn_blobs(targets: RpnTargets, anchors: Anchors, config: Config) -> Blobs:
     maps = {name: _by_level(values, anchors) for name, (values, _) in columns.items()}
     blobs = {}
     for index, level in enumerate(anchor_levels(config)):
-        side = max(level.cells(field_side(config)), *anchors.maps[index])
+        side = max(level.map_length(field_side(config)), *anchors.maps[index])
         padding = [(0, 0), (0, 0), *((0, side - length) for length in anchors.maps[index])]
         for name, (_, fill) in columns.items():
             blobs[name + level.suffix] = np.pad(maps[name][index].contiguous().numpy(), padding, constant_values=fill)
@@ -103,7 +103,7 @@ def rpn_blobs(targets: RpnTargets, anchors: Anchors, config: Config) -> Blobs:
 
 def retina_states(targets: RetinaTargets) -> Tensor:
     """Return each anchor's label [B, A]: its class, 0 for background, and -1 if it is ignored."""
-    return torch.where(targets.counted, targets.labels, -1).int()
+    return torch.where(targets.valid, targets.labels, -1).int()
 
 
 def retina_blobs(targets: RetinaTargets, anchors: Anchors, batch: Batch, config: Config) -> Blobs:
@@ -114,7 +114,7 @@ def retina_blobs(targets: RetinaTargets, anchors: Anchors, batch: Batch, config:
     for level, labels, deltas in zip(
         anchor_levels(config), _by_level(states[..., None], anchors), _by_level(targets.deltas, anchors)
     ):
-        labels = labels[:, :, : level.cells(batch.pixels.shape[2]), : level.cells(batch.pixels.shape[3])]
+        labels = labels[:, :, : level.map_length(batch.pixels.shape[2]), : level.map_length(batch.pixels.shape[3])]
         image, in_cell, y, x = (labels > 0).nonzero().T
         box = in_cell * classes + labels[image, in_cell, y, x] - 1 if config.RETINANET.CLASS_SPECIFIC_BBOX else in_cell
         blobs[f"retnet_cls_labels{level.suffix}"] = labels.contiguous()

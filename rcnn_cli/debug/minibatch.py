@@ -16,6 +16,7 @@ from rcnn_cli.data.loading.to_device import ToDevice
 from rcnn_cli.debug import detectron_blobs
 from rcnn_cli.debug.detectron_blobs import field_side
 from rcnn_cli.model.build import anchor_grid, anchor_rules
+from rcnn_cli.model.coordinates import to_input_pixels
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.faster_rcnn import FasterRcnn, RpnOnly
 from rcnn_cli.model.retinanet import retina_targets
@@ -23,7 +24,7 @@ from rcnn_cli.model.roi_heads.keypoint_head import keypoint_targets
 from rcnn_cli.model.roi_heads.mask_head import MaskTargets, mask_targets
 from rcnn_cli.model.roi_heads.targets import RoiTargets, roi_targets
 from rcnn_cli.model.rpn.proposals import stored_proposals
-from rcnn_cli.model.rpn.targets import resized_gt_boxes, rpn_targets
+from rcnn_cli.model.rpn.targets import rpn_targets
 from rcnn_cli.report.drawing import BLUE, GREEN, RED, WHITE, Drawing, Labelled, class_colour, sheet
 from rcnn_cli.structures import Proposals
 
@@ -105,7 +106,8 @@ class Minibatch:
                 yield f"image_{image}_rois", self._rois(backdrop, image, self.proposals)
 
     def _gt_boxes(self, image: int) -> list[list[float]]:
-        return resized_gt_boxes(self.batch, self.config.conventions.offset)[image][self.batch.gt_valid[image]].tolist()
+        boxes = to_input_pixels(self.batch.gt_boxes, self.batch, self.config.conventions.offset)
+        return boxes[image][self.batch.gt_valid[image]].tolist()
 
     def _with_truth(self, panel: Drawing, image: int, title: str) -> Image.Image:
         panel.boxes(self._gt_boxes(image), WHITE, width=2)

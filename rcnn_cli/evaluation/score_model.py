@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
+from rcnn_cli.config.architectures import score_threshold_key
 from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.merge import Request
 from rcnn_cli.config.schema import Config
@@ -32,9 +33,8 @@ from rcnn_cli.report.html import METRICS, REPORT, write_report
 from rcnn_cli.report.suspects_csv import SUSPECTS, write_suspects
 from rcnn_cli.runtime.device import Hardware, start_runtime
 from rcnn_cli.weights.load import named_after
-from rcnn_cli.weights.load_detector import loaded_model, model_weights
+from rcnn_cli.weights.load_detector import model_and_config, model_weights
 from rcnn_cli.weights.read import BEST
-from rcnn_cli.weights.resolve_config import for_inference
 from rcnn_cli.weights.types import Weights
 
 WRITTEN = (METRICS, REPORT, SUSPECTS, DETECTIONS, PROPOSALS, SPLIT)  # for each test set
@@ -45,10 +45,9 @@ def score_model(
 ) -> tuple[Scores, list[str]]:
     """The scores of all test sets together, with each one's figures under `datasets`; and the expectations not met."""
     weights = model_weights(source, request)
-    model = None if weights.graph else loaded_model(weights, request, parts)
-    config = model.config if model else for_inference(request, weights)
+    model, config = model_and_config(weights, request, parts)
     sets = sets_for_model(weights, config, request, options)
-    key = "RETINANET.INFERENCE_TH" if config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
+    key = score_threshold_key(config)
     if options.threshold is not None and options.threshold < (least := flatten(config)[key]):
         log.warning(f"The model gives no detection under {key} ({least:g}). Lower that too, to score at --threshold.")
     runner = InferenceRunner(model, start_runtime(hardware)) if model else start_onnx(weights.graph, config, hardware)

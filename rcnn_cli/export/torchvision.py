@@ -45,6 +45,7 @@ _FASTER = {
     "FPN.EXTRA_CONV_LEVELS": False,
     "FPN.RPN_ANCHOR_START_SIZE": 32,
     "FPN.RPN_ASPECT_RATIOS": (0.5, 1, 2),
+    "TEST.RPN_MIN_SIZE": 0,
     "FAST_RCNN.ROI_BOX_HEAD": "fast_rcnn_heads.add_roi_2mlp_head",
     "FAST_RCNN.CASCADE_IOUS": (),
     "FAST_RCNN.MLP_HEAD_DIM": 1024,
@@ -163,8 +164,9 @@ def _python(config: Config, labels: int, path: Path) -> str:
         kind = "MaskRCNN" if config.MODEL.MASK_ON else "KeypointRCNN" if config.MODEL.KEYPOINTS_ON else "FasterRCNN"
         options += f", num_keypoints={config.KRCNN.NUM_KEYPOINTS}" * config.MODEL.KEYPOINTS_ON
         levels = ""
+        before_nms = test.RPN_PRE_NMS_TOP_N if test.RPN_PRE_NMS_TOP_N > 0 else 10**9  # to torchvision, 0 means none
         options += (
-            f", rpn_pre_nms_top_n_test={test.RPN_PRE_NMS_TOP_N}, rpn_post_nms_top_n_test={test.RPN_POST_NMS_TOP_N}, "
+            f", rpn_pre_nms_top_n_test={before_nms}, rpn_post_nms_top_n_test={test.RPN_POST_NMS_TOP_N}, "
             f"rpn_nms_thresh={test.RPN_NMS_THRESH}"
             f", box_score_thresh={test.SCORE_THRESH}, box_nms_thresh={test.NMS}, "
             f"box_detections_per_img={test.DETECTIONS_PER_IM}"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from rcnn_cli.config.architectures import score_threshold_key
 from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.merge import Request
 from rcnn_cli.data.dataset import Array
@@ -30,8 +31,7 @@ from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.own_parts import OwnParts
 from rcnn_cli.runtime.device import Hardware, start_runtime
 from rcnn_cli.structures import ImageDetections
-from rcnn_cli.weights.load_detector import classes_found_by, loaded_model, model_weights, threshold_of
-from rcnn_cli.weights.resolve_config import for_inference
+from rcnn_cli.weights.load_detector import classes_found_by, model_and_config, model_weights, threshold_of
 
 _MOST_WAITING = 64  # decoded images that wait for others of their size
 _MOST_PREVIEWS, _PREVIEW_SIDE = 32, 1600
@@ -63,8 +63,7 @@ class _Previews(dict[int, Array]):
 class Predictor:
     def __init__(self, source: str | None, request: Request, hardware: Hardware, own: OwnParts) -> None:
         weights = model_weights(source, request)
-        model = None if weights.graph else loaded_model(weights, request, own)
-        self.config = model.config if model else for_inference(request, weights)
+        model, self.config = model_and_config(weights, request, own)
         if self.config.stored_proposals:
             raise InputError(
                 f"{weights.source} is a Fast R-CNN, which needs stored proposals. Use `rcnn eval`, "
@@ -78,7 +77,7 @@ class Predictor:
             if model
             else start_onnx(weights.graph, self.config, hardware)
         )
-        key = "RETINANET.INFERENCE_TH" if self.config.RETINANET.RETINANET_ON else "TEST.SCORE_THRESH"
+        key = score_threshold_key(self.config)
         is_overridden = model is not None and key in request.cli_overrides  # an override stands
         self.least_score = 0.0 if is_overridden else flatten(self.config)[key]
         self._lowered: dict[float, InferenceRunner] = {}

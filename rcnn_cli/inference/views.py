@@ -100,7 +100,7 @@ class InViews:
         return (self.usual if view == self.usual.view else _Shown(*self.given, view) for view in views)
 
     def detect(self) -> Detections:
-        found = self.model.described(self.usual.pyramid, self._boxes(), self.usual.batch)
+        found = self.model.with_masks_and_keypoints(self.usual.pyramid, self._boxes(), self.usual.batch)
         if self.model.mask_head and self.test.MASK_AUG.ENABLED:
             found.extras["masks"] = self._masks(found)
         if (head := self.model.keypoint_head) and self.test.KPS_AUG.ENABLED:

@@ -30,7 +30,8 @@ class AnchorLevel(NamedTuple):
         """What Detectron appends to the names of this level's blobs."""
         return "" if self.number is None else f"_fpn{self.number}"
 
-    def cells(self, pixels: int) -> int:
+    def map_length(self, pixels: int) -> int:
+        """How many cells this level's map has along a side of so many `pixels`."""
         return (pixels + self.stride - 1) // self.stride  # with no negative number, which ONNX would round up
 
 
@@ -103,7 +104,10 @@ class Anchors:
 
     @cached_property
     def ids(self) -> Tensor:
-        """[A], a number for each anchor that is the same on a canvas of any size, so padding changes no random draw."""
+        """[A], a number for each anchor that is the same on a canvas of any size, so padding changes no random draw.
+
+        It is `((y * _ROW + x) * levels + level) * anchors_per_cell + in_cell`, which `locate` takes apart again.
+        """
         device, step = self.boxes.device, len(self.maps) * self.anchors_per_cell
         y, x = (torch.arange(count, device=device) for count in self.maps[0])
         cells = ((y[:, None] * _ROW + x) * step)[..., None]
@@ -121,29 +125,29 @@ class Anchors:
 class AnchorGrid(nn.Module):
     """Lays the cell anchors over a canvas. This takes a few small kernels, so nothing is cached."""
 
-    cells: Tensor  # [levels, anchors_per_cell, 4]
+    cell_anchors: Tensor  # [levels, anchors_per_cell, 4]
 
     def __init__(self, levels: list[AnchorLevel], conventions: Conventions) -> None:
         super().__init__()
         self.levels = levels
         self.stride_from_map = conventions.stride_from_map
-        cells = torch.stack([cell_anchors(level, conventions) for level in self.levels])
-        self.anchors_per_cell = cells.shape[1]
-        self.register_buffer("cells", cells, persistent=False)
+        by_level = torch.stack([cell_anchors(level, conventions) for level in self.levels])
+        self.anchors_per_cell = by_level.shape[1]
+        self.register_buffer("cell_anchors", by_level, persistent=False)
 
     def forward(self, height: int, width: int) -> Anchors:
-        device = self.cells.device
-        maps = tuple((level.cells(height), level.cells(width)) for level in self.levels)
+        device = self.cell_anchors.device
+        maps = tuple((level.map_length(height), level.map_length(width)) for level in self.levels)
         boxes = []
         for index, ((rows, columns), (step_x, step_y)) in enumerate(zip(maps, self.steps(height, width))):
             y = torch.arange(rows, device=device)[:, None]
             x = torch.arange(columns, device=device)
             shifts = torch.stack(torch.broadcast_tensors(x * step_x, y * step_y) * 2, -1)  # [rows, columns, 4]
-            boxes.append((shifts[:, :, None] + self.cells[index]).view(-1, 4))
+            boxes.append((shifts[:, :, None] + self.cell_anchors[index]).view(-1, 4))
         return Anchors(torch.cat(boxes), maps, self.anchors_per_cell)
 
     def steps(self, height: int, width: int) -> list[tuple[int, int]]:
         """How far apart each level's anchors lie, in x and in y."""
         if self.stride_from_map:
-            return [(width // level.cells(width), height // level.cells(height)) for level in self.levels]
+            return [(width // level.map_length(width), height // level.map_length(height)) for level in self.levels]
         return [(level.stride, level.stride) for level in self.levels]

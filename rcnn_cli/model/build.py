@@ -4,7 +4,15 @@ import copy
 from contextlib import nullcontext
 from typing import Any
 
-from rcnn_cli.config.architectures import BOX_HEADS, MASK_HEADS, OWN_BODY, anchor_kind, body_of, pyramid_levels
+from rcnn_cli.config.architectures import (
+    BOX_HEADS,
+    MASK_HEADS,
+    OWN_BODY,
+    anchor_kind,
+    body_of,
+    images_sharing_proposals,
+    pyramid_levels,
+)
 from rcnn_cli.config.schema import Config
 from rcnn_cli.config.validate import require_model
 from rcnn_cli.messages import InputError
@@ -120,13 +128,10 @@ def anchor_rules(config: Config) -> AnchorRules:
 
 def proposal_rules(config: Config, training: bool) -> ProposalRules:
     conventions, limits = config.conventions, config.TRAIN if training else config.TEST
-    after_nms = limits.RPN_POST_NMS_TOP_N
-    if training and conventions.shared_proposals and config.FPN.FPN_ON:
-        # Detectron lets a GPU's images compete for this many. Here each has its share, whatever its batch-mates.
-        after_nms = max(1, after_nms // min(config.TRAIN.IMS_PER_BATCH, 2))
+    sharers = images_sharing_proposals(config) if training else 1
     return ProposalRules(
         before_nms=limits.RPN_PRE_NMS_TOP_N,
-        after_nms=after_nms,
+        after_nms=max(1, limits.RPN_POST_NMS_TOP_N // sharers),
         nms_iou=suppression_limit(limits.RPN_NMS_THRESH, conventions),
         min_side=max(limits.RPN_MIN_SIZE, conventions.smallest_proposal),
         clip_to_canvas=not training and conventions.test_in_padding,

@@ -2,45 +2,19 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.model.backbone.fpn import Neck
 from rcnn_cli.model.backbone.interface import Backbone
 from rcnn_cli.model.layers import Conv, KernelModule
+from rcnn_cli.model.parameter_groups import ParameterGroup, default_groups
 from rcnn_cli.ops.kernels import Kernels
 from rcnn_cli.ops.pyramid import Pyramid
 from rcnn_cli.structures import Batch, Detections
-
-BODY = ("body.", "box_head.trunk.res5.")  # the names of the layers that a classifier's weights fill
-
-
-class ParameterGroup(NamedTuple):
-    parameters: Iterable[nn.Parameter]
-    lr_factor: float  # on the schedule's learning rate
-    weight_decay: float
-
-
-def deciding_groups(groups: list[ParameterGroup]) -> dict[nn.Parameter, int]:
-    """For each parameter, the index of the group that it follows: the last that has it."""
-    return {parameter: index for index, group in enumerate(groups) for parameter in group.parameters}
-
-
-def _slowed_by_depth(
-    groups: list[ParameterGroup], blocks: list[list[nn.Parameter]], decay: float
-) -> list[ParameterGroup]:
-    """Layer-wise decay of the rate (Clark et al. 2020): what the early `blocks` know suits any data."""
-    group_of = deciding_groups(groups)
-    return groups + [
-        ParameterGroup(members, group.lr_factor * decay**above, group.weight_decay)
-        for above, block in enumerate(reversed(blocks))
-        for index, group in enumerate(groups)
-        if (members := [parameter for parameter in block if group_of[parameter] == index])
-    ]
 
 
 class Detector(KernelModule, ABC):
@@ -69,21 +43,7 @@ class Detector(KernelModule, ABC):
 
     def parameter_groups(self) -> list[ParameterGroup]:
         """How fast each parameter learns, and how it decays. One that is in several groups follows the last."""
-        solver, conventions = self.config.SOLVER, self.config.conventions
-
-        def named(start: tuple[str, ...] = ("",), end: str = "") -> list[nn.Parameter]:
-            return [each for name, each in self.named_parameters() if name.startswith(start) and name.endswith(end)]
-
-        body = set(named(BODY))
-        norms = [layer.weight for layer in self.modules() if isinstance(layer, nn.GroupNorm) and layer.affine]
-        groups = [
-            ParameterGroup(named(BODY), solver.BODY_LR_FACTOR, solver.WEIGHT_DECAY),
-            ParameterGroup([each for each in named() if each not in body], 1, solver.WEIGHT_DECAY),
-            ParameterGroup(norms, 1, solver.WEIGHT_DECAY_GN),
-            ParameterGroup(named(end=".bias"), conventions.bias_rate, solver.WEIGHT_DECAY * conventions.bias_decay),
-            ParameterGroup(self.body.undecayed_parameters(), solver.BODY_LR_FACTOR, 0),
-        ]
-        return groups if solver.LAYER_DECAY == 1 else _slowed_by_depth(groups, self.body.blocks(), solver.LAYER_DECAY)
+        return default_groups(self, self.body, self.config)
 
     def with_kernels(self, kernels: Kernels) -> Self:
         """Have every part call `kernels`, which may be faster than the plain ones."""

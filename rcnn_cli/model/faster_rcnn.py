@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rcnn_cli.config.schema import Config
 from rcnn_cli.model.backbone.fpn import Neck
 from rcnn_cli.model.backbone.interface import Backbone
+from rcnn_cli.model.coordinates import to_input_pixels, to_original_pixels
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.roi_heads.box_head import BoxHead
 from rcnn_cli.model.roi_heads.keypoint_head import KeypointHead
@@ -59,11 +60,12 @@ class FasterRcnn(Detector):
     def detect(self, batch: Batch) -> Detections:
         pyramid = self.pyramid(batch)
         proposals = self.rpn.propose(pyramid, batch, training=False)
-        return self.described(pyramid, self.box_head.detect(pyramid, proposals, batch), batch)
+        detections = self.box_head.detect(pyramid, proposals, batch)
+        return self.with_masks_and_keypoints(pyramid, detections, batch)
 
-    def described(self, pyramid: Pyramid, found: Detections, batch: Batch) -> Detections:
-        """`found`, with what the further heads say of each detection."""
-        rois = box_ops.rescale(found.boxes, batch.scales[:, None], self.config.conventions.offset)
+    def with_masks_and_keypoints(self, pyramid: Pyramid, found: Detections, batch: Batch) -> Detections:
+        """Run the mask and keypoint heads on the final boxes, and put their outputs in the `extras`."""
+        rois = to_input_pixels(found.boxes, batch, self.config.conventions.offset)
         extras = self.roi_outputs(pyramid, rois, found)
         if head := self.keypoint_head:
             extras["keypoints"] = head.points(head(pyramid, rois, found.valid), found, batch)
@@ -103,6 +105,6 @@ class RpnOnly(Detector):
     def detect(self, batch: Batch) -> Detections:
         offset = self.config.conventions.offset
         boxes, scores, valid = self.rpn.propose(self.pyramid(batch), batch, training=False)
-        boxes = box_ops.rescale(boxes, 1 / batch.scales[:, None], offset)
+        boxes = to_original_pixels(boxes, batch, offset)
         boxes = box_ops.clip(boxes, batch.original_sizes[:, None], offset)
         return best_detections(boxes, scores, valid.long(), scores.shape[1], scores.amax(1))

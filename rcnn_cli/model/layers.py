@@ -155,11 +155,13 @@ class Upsample(KernelModule):
         return self.kernels.linear(x.permute(0, 2, 3, 1), matrix, self.bias.repeat(4).to(x.dtype))
 
 
-def conv_stack(inputs: int, width: int, count: int, norm: Norm, init: Init, dilation: int = 1) -> nn.Sequential:
-    """`count` 3x3 convolutions with ReLU."""
+def conv_stack(
+    inputs: int, width: int, count: int, norm: Norm, init: Init, dilation: int = 1, size: int = 3
+) -> nn.Sequential:
+    """`count` convolutions of `size` x `size`, each with a ReLU."""
     return nn.Sequential(
         *(
-            Conv(width if index else inputs, width, 3, norm, relu=True, init=init, dilation=dilation)
+            Conv(width if index else inputs, width, size, norm, relu=True, init=init, dilation=dilation)
             for index in range(count)
         )
     )

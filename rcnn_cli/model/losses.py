@@ -7,22 +7,25 @@ from torch import Tensor
 from rcnn_cli.ops.boxes import area
 
 
-def class_loss(logits: Tensor, labels: Tensor, soft_label: Tensor | float, counted: Tensor) -> Tensor:
-    """Cross-entropy of `logits` [B, N, K] against `soft_label` for the label and the rest for the background."""
+def class_loss(logits: Tensor, labels: Tensor, soft_label: Tensor | float, valid: Tensor) -> Tensor:
+    """Cross-entropy of `logits` [B, N, K], summed over those that are `valid` [B, N].
+
+    The target gives the probability `soft_label` to the true class, 1 in the paper, and the rest to the background.
+    """
     log_scores = logits.log_softmax(2)
     of_label = log_scores.gather(2, labels[..., None])[..., 0]
     of_background = log_scores[..., 0]
-    return torch.where(counted, -soft_label * of_label - (1 - soft_label) * of_background, 0).sum(1)
+    return torch.where(valid, -soft_label * of_label - (1 - soft_label) * of_background, 0).sum(1)
 
 
-def box_loss(deltas: Tensor, targets: Tensor, counted: Tensor, beta: float) -> Tensor:
-    """Smooth L1 (Fast R-CNN equation 3) of `deltas` [B, N, 4], summed over those `counted` [B, N]."""
+def box_loss(deltas: Tensor, targets: Tensor, valid: Tensor, beta: float) -> Tensor:
+    """Smooth L1 (Fast R-CNN equation 3) of `deltas` [B, N, 4], summed over those `valid` [B, N]."""
     errors = F.smooth_l1_loss(deltas, targets, reduction="none", beta=beta).sum(2)
-    return torch.where(counted, errors, 0).sum(1)
+    return torch.where(valid, errors, 0).sum(1)
 
 
-def giou_loss(boxes: Tensor, targets: Tensor, counted: Tensor) -> Tensor:
-    """1 - GIoU (Rezatofighi et al. 2019) of `boxes` [B, N, 4], summed over those `counted` [B, N].
+def giou_loss(boxes: Tensor, targets: Tensor, valid: Tensor) -> Tensor:
+    """1 - GIoU (Rezatofighi et al. 2019) of `boxes` [B, N, 4], summed over those `valid` [B, N].
 
     GIoU is the IoU less the empty share of the box around both, which still has a gradient where they do not touch.
     """
@@ -31,7 +34,7 @@ def giou_loss(boxes: Tensor, targets: Tensor, counted: Tensor) -> Tensor:
     width, height = (low[..., 2:] - high[..., :2]).clamp(min=0).unbind(-1)
     union = (area(boxes) + area(targets) - width * height).clamp(min=1e-6)
     hull = area(torch.cat([low[..., :2], high[..., 2:]], -1)).clamp(min=1e-6)
-    return torch.where(counted, 2 - width * height / union - union / hull, 0).sum(1)
+    return torch.where(valid, 2 - width * height / union - union / hull, 0).sum(1)
 
 
 def group_mean(sums: Tensor, counts: Tensor, group: int) -> Tensor:

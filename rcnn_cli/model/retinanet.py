@@ -12,12 +12,13 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.model.anchors import AnchorGrid, Anchors
 from rcnn_cli.model.backbone.fpn import Neck
 from rcnn_cli.model.backbone.interface import Backbone
+from rcnn_cli.model.coordinates import to_input_pixels, to_original_pixels
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.model.layers import Conv, by_anchor, conv_stack, msra, normal
 from rcnn_cli.model.losses import box_loss, group_mean
 from rcnn_cli.model.roi_heads.postprocess import best_detections
 from rcnn_cli.model.rpn.proposals import best_of_each_level
-from rcnn_cli.model.rpn.targets import AnchorRules, label_anchors, resized_gt_boxes
+from rcnn_cli.model.rpn.targets import AnchorRules, label_anchors
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.kernels import PLAIN, Kernels
 from rcnn_cli.ops.nms import suppression_limit
@@ -26,7 +27,7 @@ from rcnn_cli.structures import Batch, Detections
 
 class RetinaTargets(NamedTuple):
     labels: Tensor  # [B, A], 0 for background
-    counted: Tensor  # [B, A], not ignored
+    valid: Tensor  # [B, A], not ignored
     deltas: Tensor  # [B, A, 4]
     positives: Tensor  # [B], what the losses are divided by
 
@@ -35,13 +36,13 @@ def retina_targets(
     anchors: Anchors, batch: Batch, rules: AnchorRules, conventions: RetinaConventions, kernels: Kernels = PLAIN
 ) -> RetinaTargets:
     """RetinaNet section 4.1: no sampling, since the focal loss discounts the easy negatives."""
-    gt_boxes = resized_gt_boxes(batch, rules.offset)
+    gt_boxes = to_input_pixels(batch.gt_boxes, batch, rules.offset)
     positive, negative, trained_positive, matches = label_anchors(
         anchors.boxes, gt_boxes, batch.gt_valid, batch.sizes, rules, kernels
     )
     return RetinaTargets(
         labels=torch.where(trained_positive, batch.gt_labels.gather(1, matches.gt_index), 0),
-        counted=positive | negative,
+        valid=positive | negative,
         deltas=box_ops.encode(anchors.boxes, box_ops.take(gt_boxes, matches.gt_index)),
         positives=positive.sum(1) + conventions.extra_count,
     )
@@ -84,9 +85,7 @@ class RetinaNet(Detector):
         targets = retina_targets(anchors, batch, self.anchor_rules, config.conventions.retina, self.kernels)
         logits, deltas = self.predict(batch)
         deltas = box_ops.take(deltas, (targets.labels - 1).clamp(0, self.box_count - 1)[..., None])[:, :, 0].float()
-        classes = self.kernels.focal_loss(
-            logits, targets.labels, targets.counted, options.LOSS_ALPHA, options.LOSS_GAMMA
-        )
+        classes = self.kernels.focal_loss(logits, targets.labels, targets.valid, options.LOSS_ALPHA, options.LOSS_GAMMA)
         boxes = box_loss(deltas, targets.deltas, targets.labels > 0, options.BBOX_REG_BETA)
         group = config.TRAIN.IMS_PER_BATCH if config.conventions.retina.divisor == "group" else 1
         return {
@@ -108,7 +107,7 @@ class RetinaNet(Detector):
             passes = passes | (chosen >= sum(anchors.counts[:-1]))
         deltas = box_ops.take(deltas.flatten(1, 2), chosen * self.box_count + classes.clamp(max=self.box_count - 1))
         boxes = box_ops.decode(anchors.boxes[chosen], deltas.float(), config.BBOX_XFORM_CLIP)
-        boxes = box_ops.rescale(boxes, 1 / batch.scales[:, None], conventions.offset)
+        boxes = to_original_pixels(boxes, batch, conventions.offset)
         uncut, boxes = boxes, box_ops.clip(boxes, batch.original_sizes[:, None], conventions.offset)
 
         # One NMS serves all classes once each class's boxes are moved to a region of their own.
@@ -127,9 +126,9 @@ class RetinaNet(Detector):
         """Their anchors, classes (from 0) and scores, each [B, N] and best first."""
         # A level's best pairs lie among as many anchors, ranked by their best class, which is a far shorter search.
         limit, classes = self.config.RETINANET.PRE_NMS_TOP_N, self.class_count
-        anchors, real = best_of_each_level(logits.amax(2).float(), counts, limit)  # [B, levels, N]
+        anchors, valid = best_of_each_level(logits.amax(2).float(), counts, limit)  # [B, levels, N]
         scores = box_ops.take(logits, anchors.flatten(1)).float().sigmoid().view(*anchors.shape, classes)
-        scores = (scores * real[..., None]).flatten(2)
+        scores = (scores * valid[..., None]).flatten(2)
         scores, pairs = scores.topk(min(limit, scores.shape[2]), dim=2)
         scores, order = scores.flatten(1).sort(dim=1, descending=True)
         chosen = anchors.gather(2, pairs // classes).flatten(1).gather(1, order)

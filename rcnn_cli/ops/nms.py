@@ -1,5 +1,6 @@
 """Greedy non-maximum suppression (NMS) on a batch of box lists.
 
+Take the boxes from the best to the worst, and keep each one unless it overlaps one that is already kept by too much.
 The number of boxes kept depends on the data, so the result is a boolean mask, whose shape is fixed.
 """
 
@@ -29,6 +30,7 @@ def nms(boxes: Tensor, valid: Tensor, limit: float) -> Tensor:
     for row in (keep.sum(1) > 1).nonzero()[:, 0].tolist():
         places = keep[row].nonzero()[:, 0]
         keep[row] = False
+        # torchvision sorts by score. These boxes are in order already, so minus the place serves as one.
         keep[row, places[nms_of_one_list(lists[row, places], -places.float(), limit)]] = True
     return keep.reshape(valid.shape)
 

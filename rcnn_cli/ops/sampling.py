@@ -38,13 +38,13 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def sample(foreground: Tensor, background: Tensor, keys: Tensor, count: int, most_foreground: int) -> Sample:
-    """Draw up to `most_foreground` of `foreground` [B, N], then fill up to `count` from `background` [B, N]."""
+def sample(foreground: Tensor, background: Tensor, keys: Tensor, count: int, max_foreground: int) -> Sample:
+    """Draw up to `max_foreground` of `foreground` [B, N], then fill up to `count` from `background` [B, N]."""
     count = min(count, keys.shape[1])
     pools = torch.stack([foreground, background & ~foreground], 1)
     drawn, indices = torch.where(pools, keys[:, None], -1).topk(count, dim=2)  # [B, 2, count]
     is_drawn = drawn >= 0
-    is_drawn[:, 0, most_foreground:].fill_(False)
+    is_drawn[:, 0, max_foreground:].fill_(False)
     valid, order = is_drawn.flatten(1).byte().sort(dim=1, descending=True, stable=True)
     valid, order = valid[:, :count].bool(), order[:, :count]
     return Sample(indices.flatten(1).gather(1, order), valid & (order < count), valid)

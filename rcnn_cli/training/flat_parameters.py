@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from rcnn_cli.messages import InputError, first_few
-from rcnn_cli.model.detector import Detector, deciding_groups
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.model.parameter_groups import group_index_of
 from rcnn_cli.weights.types import Tensors
 
 _ALIGNMENT = 64
@@ -31,7 +32,7 @@ class FlatParameters:
     def __init__(self, model: Detector, is_matrix: Callable[[str, Tensor], bool]) -> None:
         """`is_matrix` tells, by name and value, the weights that the optimizer cannot treat as mere numbers."""
         groups = model.parameter_groups()
-        group_of = deciding_groups(groups)
+        group_of = group_index_of(groups)
         trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if left_out := [name for name, weight in trainable.items() if weight not in group_of]:
             raise InputError(f"`parameter_groups` leaves out {first_few(left_out)}. Add it to a group, or freeze it.")

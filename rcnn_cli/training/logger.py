@@ -72,7 +72,7 @@ class RunLogger:
         steps = len(self.recent) - 1
         pace = (line["seconds"] - self.recent[0]["seconds"]) / steps if steps else line["seconds"] / done
         loss = statistics.fmean(each["loss"] for each in self.recent)
-        self.progress.advance(status=f"loss {loss:.3f}, {self.config.batch_size / pace:.1f} images/s")
+        self.progress.advance(status=f"loss {loss:.3f}, {self.config.batch_size / pace:.3g} images/s")
         if done - self.job.start.done == _STEPS_TO_JUDGE_SPEED:
             warn_of_length(pace * (self.config.SOLVER.MAX_ITER - done), self.config, self.runtime)
 

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from rcnn_cli.model.detector import BODY, Detector
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.model.parameter_groups import BODY
 from rcnn_cli.training.flat_parameters import FlatParameters, Span
 from rcnn_cli.training.lr_schedule import learning_rate, momentum
 from rcnn_cli.weights.types import Tensors

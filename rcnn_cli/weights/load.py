@@ -10,7 +10,8 @@ from rcnn_cli.data.dataset import Dataset, match_classes
 from rcnn_cli.data.formats.coco import key
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.model.build import anchor_grid
-from rcnn_cli.model.detector import BODY, Detector
+from rcnn_cli.model.detector import Detector
+from rcnn_cli.model.parameter_groups import BODY
 from rcnn_cli.weights.convert.infer_config import body_settings
 from rcnn_cli.weights.convert.key_maps import in_first_stage
 from rcnn_cli.weights.convert.tensor_layouts import with_res5_in_head

@@ -47,6 +47,14 @@ def loaded_model(weights: Weights, request: Request, own: OwnParts = NO_OWN_PART
     return model
 
 
+def model_and_config(weights: Weights, request: Request, own: OwnParts) -> tuple[Detector | None, Config]:
+    """For inference. An ONNX file has a config too, but no module."""
+    if weights.graph:
+        return None, for_inference(request, weights)
+    model = loaded_model(weights, request, own)
+    return model, model.config
+
+
 def threshold_of(weights: Weights) -> float:
     """The least score worth showing: the one that training suggested, if the weights record one."""
     return 0.5 if weights.threshold is None else weights.threshold

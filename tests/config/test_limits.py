@@ -41,6 +41,12 @@ def test_limits_only_rise_and_have_room_for_every_object(name, counts):
     assert bool(raised) <= (max(counts, default=0) > 62)
 
 
+@pytest.mark.parametrize(("name", "proposals"), [("FPN", 4800), ("C4", 2400)])
+def test_only_under_a_pyramid_do_two_images_share_their_proposals(name, proposals):
+    config = build(*read_layers(f"e2e_faster_rcnn_R-50-{name}_1x"), {"TRAIN.IMS_PER_BATCH": 2})
+    assert raised_limits(config, [600] * 10)["TRAIN.RPN_POST_NMS_TOP_N"] == proposals
+
+
 def test_one_crowded_image_does_not_slow_training():
     raised = raised_limits(build(*read_layers("finetune_resnet")), [5] * 99 + [900])
     assert {name.partition(".")[0] for name in raised} == {"TEST"}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rcnn_cli import load
-from rcnn_cli.config.merge import Request
+from rcnn_cli.config.merge import Request, updated
 from rcnn_cli.weights.checkpoint import describe, on_host, write_tensors
 from rcnn_cli.weights.load_detector import loaded_model
 from rcnn_cli.weights.read import read_weights
@@ -28,7 +28,8 @@ def test_an_exported_state_dict_gives_our_detections_in_torchvision(kind, rcnn):
     ours = load("theirs.pth", "cpu", overrides=SIZES)
     model = loaded_model(read_weights("theirs.pth"), Request((), SIZES))
     named = Classes(tuple("abcde"[: len(ours.classes)]), tuple(range(1, len(ours.classes) + 1)))
-    write_tensors(Path("ours.safetensors"), on_host(model.state_dict()), describe(model.config, named))
+    config = updated(model.config, {"TEST.RPN_PRE_NMS_TOP_N": 0})  # all of them, where torchvision's 0 is none
+    write_tensors(Path("ours.safetensors"), on_host(model.state_dict()), describe(config, named))
     summary, scope = (
         rcnn("export", "ours.safetensors", "--format", "torchvision", "-o", "out/model.pth", "--json").json,
         {},
@@ -41,8 +42,10 @@ def test_an_exported_state_dict_gives_our_detections_in_torchvision(kind, rcnn):
     assert summary["labels"]["1"] == "a"
 
 
-def test_other_conventions_are_refused_for_torchvision(rcnn, demo_run):
-    assert "MODEL.CONVENTIONS is 'detectron2'" in rcnn("export", demo_run, "--format", "torchvision", status=2).err
+def test_what_torchvision_would_compute_otherwise_is_refused(rcnn, demo_run):
+    said = rcnn("export", demo_run, "--format", "torchvision", "TEST.RPN_MIN_SIZE", "64", status=2).err
+    assert "MODEL.CONVENTIONS is 'detectron2'" in said
+    assert "TEST.RPN_MIN_SIZE is 64" in said
 
 
 @pytest.mark.parametrize("shares_head", [False, True])

@@ -8,7 +8,7 @@ from rcnn_cli.ops.sampling import random_keys, sample
 
 def test_sampling_puts_foreground_first_and_marks_what_it_cannot_fill():
     foreground, background = torch.tensor([[[1, 1, 1, 0, 0, 0]], [[0, 0, 0, 0, 1, 0]]]).bool()
-    drawn = sample(foreground, background, torch.tensor([[5, 1, 7, 9, 2, 8]]), count=4, most_foreground=2)
+    drawn = sample(foreground, background, torch.tensor([[5, 1, 7, 9, 2, 8]]), count=4, max_foreground=2)
     assert drawn.indices[drawn.valid].tolist() == [2, 0, 4]
     assert drawn.is_foreground.tolist() == [[True, True, False, False]]
 

@@ -30,6 +30,8 @@ def test_the_gradient_is_clipped_and_the_body_learns_more_slowly():
     assert same_norm == norm
     for name, share in (
         ("body.res3.0.convs.0.weight", 1 / 8),
+        ("body.res3.0.convs.0.norm.weight", 1 / 8),
+        ("body.res3.0.convs.0.norm.bias", 1 / 8),
         ("fpn.output.p2.weight", 1 / 2),
         ("rpn.conv.bias", 1 / 2),
     ):

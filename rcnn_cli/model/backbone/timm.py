@@ -50,14 +50,14 @@ class TimmBackbone(AdaptedBackbone):
         """With random weights, or those of its classifier's `state_dict`. Nothing is downloaded."""
         for options in _ANY_SIZE if _pretrained_cfg(name).get("fixed_input_size") else ():
             with suppress(Exception):  # each family refuses an option or a size in its own way
-                return cls._steady(_features(name, state_dict, options)).fitted(allow_windows=False)
+                return cls._in_eval_mode(_features(name, state_dict, options)).fitted(allow_windows=False)
         try:
-            return cls._steady(_features(name, state_dict, {})).fitted()
+            return cls._in_eval_mode(_features(name, state_dict, {})).fitted()
         except Exception as error:
             raise InputError(f"timm's {name} cannot be used as a backbone: {first_line(error)}") from error
 
     @classmethod
-    def _steady(cls, net: nn.Module) -> Self:
+    def _in_eval_mode(cls, net: nn.Module) -> Self:
         """Ours has no dropout or stochastic depth, so that a step draws nothing from the global generator."""
         backbone = cls(net)
         backbone.is_users = False
@@ -150,6 +150,14 @@ def _pretrained_cfg(name: str) -> dict[str, Any]:
     if found is None:
         raise InputError(f"timm {timm.__version__} has no model called {name}. `timm.list_pretrained()` lists them.")
     return dataclasses.asdict(found)
+
+
+def pixel_statistics_by_tag(name: str) -> dict[str, tuple[tuple[float, ...], ...]]:
+    """The means and deviations of each set of published weights that `name` may mean. With a tag, it means one."""
+    import timm
+
+    tagged = [name] if "." in name else timm.list_pretrained(f"{name}.*")
+    return {each: tuple(tuple(_pretrained_cfg(each)[key]) for key in ("mean", "std")) for each in tagged}
 
 
 def _features(name: str, state_dict: dict[str, Tensor] | None, options: dict[str, Any]) -> nn.Module:

@@ -7,6 +7,7 @@ from rcnn_cli.config.conventions import Conventions
 from rcnn_cli.config.model_schema import BoxHeadConfig, ModelConfig
 from rcnn_cli.config.schema import TestConfig, TrainConfig
 from rcnn_cli.model.backbone.resnet import ResNetDesign
+from rcnn_cli.model.coordinates import to_original_pixels
 from rcnn_cli.model.layers import Init, KernelModule, Linear, Norm, conv_stack, msra, normal
 from rcnn_cli.model.losses import box_loss, class_loss, giou_loss, group_mean
 from rcnn_cli.model.roi_heads.pooler import Pooler
@@ -124,7 +125,8 @@ class BoxHead(KernelModule):
     def scored_boxes(self, pyramid: Pyramid, proposals: Proposals, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each RoI's box for each class, as `decode_boxes` gives it, and its scores [B, R, K]."""
         logits, deltas = self(pyramid, proposals.boxes, proposals.valid)
-        return self.decode_boxes(proposals.boxes, deltas, batch), logits.softmax(2) * proposals.valid[..., None]
+        boxes = self.decode_boxes(proposals.boxes, deltas, batch, self.test_config.BBOX_REG)
+        return boxes, logits.softmax(2) * proposals.valid[..., None]
 
     def select(self, boxes: Tensor, scores: Tensor) -> Detections:
         """Keep the best of the `scored_boxes`."""
@@ -132,10 +134,10 @@ class BoxHead(KernelModule):
         scores = scores[..., 1:].transpose(1, 2)
         return select_detections(boxes, scores, self.score_threshold, self.test_config, self.conventions, self.kernels)
 
-    def decode_boxes(self, rois: Tensor, deltas: Tensor, batch: Batch) -> Tensor:
-        """Each RoI's box for each class but the background, in the image's own pixels."""
+    def decode_boxes(self, rois: Tensor, deltas: Tensor, batch: Batch, regress: bool = True) -> Tensor:
+        """Each RoI's box for each class but the background, in the image's own pixels; unmoved unless `regress`."""
         offset = self.conventions.offset
-        boxes = box_ops.rescale(rois, 1 / batch.scales[:, None], offset)[:, :, None]
-        if self.test_config.BBOX_REG:
+        boxes = to_original_pixels(rois, batch, offset)[:, :, None]
+        if regress:
             boxes = self._decode(boxes, deltas[:, :, 1:])
         return box_ops.clip(boxes, batch.original_sizes[:, None, None], offset)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rcnn_cli.config.model_schema import BoxHeadConfig
+from rcnn_cli.model.coordinates import to_input_pixels
 from rcnn_cli.model.roi_heads.box_head import BoxHead
 from rcnn_cli.model.roi_heads.pooler import Pooler
 from rcnn_cli.model.roi_heads.targets import RoiTargets, relabel_rois
@@ -51,10 +52,10 @@ class Cascade(BoxHead):
             logits, deltas = stage(pyramid, rois, proposals.valid)
             scores.append(logits.softmax(2))
             boxes = _refined(stage, rois, logits, deltas, batch)
-            rois = box_ops.rescale(boxes, batch.scales[:, None], self.conventions.offset)
+            rois = to_input_pixels(boxes, batch, self.conventions.offset)
         logits, deltas = last(pyramid, rois, proposals.valid)
         mean = torch.stack([*scores, logits.softmax(2)]).mean(0)
-        return last.decode_boxes(rois, deltas, batch), mean * proposals.valid[..., None]
+        return last.decode_boxes(rois, deltas, batch, self.test_config.BBOX_REG), mean * proposals.valid[..., None]
 
 
 def _refined(stage: BoxHead, rois: Tensor, logits: Tensor, deltas: Tensor, batch: Batch) -> Tensor:

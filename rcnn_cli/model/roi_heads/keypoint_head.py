@@ -4,15 +4,16 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rcnn_cli.config.conventions import Conventions
 from rcnn_cli.config.model_schema import KeypointHeadConfig
 from rcnn_cli.config.schema import TrainConfig
-from rcnn_cli.model.layers import Conv, KernelModule, Upsample, msra, normal
+from rcnn_cli.model.coordinates import to_input_pixels
+from rcnn_cli.model.layers import Conv, KernelModule, Upsample, conv_stack, msra, normal
 from rcnn_cli.model.losses import group_mean
 from rcnn_cli.model.roi_heads.pooler import Pooler
-from rcnn_cli.model.roi_heads.targets import candidates_of, most_foreground
+from rcnn_cli.model.roi_heads.targets import candidates_of, max_foreground
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.heatmaps import cells_of, peaks, upsampling_matrix
 from rcnn_cli.ops.kernels import PLAIN, Kernels
@@ -42,10 +43,11 @@ def keypoint_targets(
     points = box_ops.take(batch.gt_keypoints.flatten(2), matches.gt_index).unflatten(2, (-1, 3))
     cells, counted = cells_of(points, box_ops.native_corners(candidates.boxes, offset), options.HEATMAP_SIZE)
     eligible = (matches.iou >= train.FG_THRESH) & counted.any(2)
-    count = max(1, options.ROIS_PER_IM or most_foreground(train))
-    drawn = sample(eligible, eligible, kernels.random_keys(candidates.ids, batch.seeds + 2), count, count)
+    count = max(1, options.ROIS_PER_IM or max_foreground(train))
+    keys = kernels.random_keys(candidates.ids, batch.seeds + 2)  # other draws than the box head's
+    drawn = sample(eligible, eligible, keys, count, count)
     rois, cells, counted = (box_ops.take(each, drawn.indices) for each in (candidates.boxes, cells, counted))
-    rois = box_ops.rescale(rois, batch.scales[:, None], offset)
+    rois = to_input_pixels(rois, batch, offset)
     return KeypointTargets(rois, drawn.valid, cells, counted & drawn.valid[..., None])
 
 
@@ -59,11 +61,8 @@ class KeypointHead(KernelModule):
         self.pool, self.options, self.train_config, self.conventions = pool, options, train, conventions
         conv_init, last_init = (msra, msra) if options.CONV_INIT == "MSRAFill" else (normal(0.01), normal(0.001))
         width, count = options.CONV_HEAD_DIM, options.NUM_KEYPOINTS
-        self.convs = nn.Sequential(
-            *(
-                Conv(width if index else channels, width, options.CONV_HEAD_KERNEL, relu=True, init=conv_init)
-                for index in range(options.NUM_STACKED_CONVS)
-            )
+        self.convs = conv_stack(
+            channels, width, options.NUM_STACKED_CONVS, None, conv_init, size=options.CONV_HEAD_KERNEL
         )
         doubles = options.USE_DECONV_OUTPUT
         self.logits = Upsample(width, count, last_init, size=4) if doubles else Conv(width, count, 1, init=last_init)

@@ -13,7 +13,7 @@ from rcnn_cli.config.schema import TrainConfig
 from rcnn_cli.model.layers import Conv, Init, KernelModule, Upsample, is_hooked
 from rcnn_cli.model.losses import group_mean
 from rcnn_cli.model.roi_heads.pooler import Pooler
-from rcnn_cli.model.roi_heads.targets import RoiTargets, most_foreground
+from rcnn_cli.model.roi_heads.targets import RoiTargets, max_foreground
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.kernels import PLAIN, Kernels
 from rcnn_cli.ops.masks import crop_masks
@@ -34,7 +34,7 @@ def mask_targets(
     sampled: RoiTargets, batch: Batch, side: int, train: TrainConfig, conventions: Conventions, kernels: Kernels = PLAIN
 ) -> MaskTargets:
     """Mask R-CNN section 3.1: the part of its object's mask that lies in each foreground RoI, as `side` x `side`."""
-    first = map_tensors(lambda field: field[:, : max(1, most_foreground(train))], sampled)
+    first = map_tensors(lambda field: field[:, : max(1, max_foreground(train))], sampled)
     windows = box_ops.native_corners(first.original_rois, conventions.offset)
     gt_index = first.gt_index
     has_mask = box_ops.area(batch.gt_extents) > 0

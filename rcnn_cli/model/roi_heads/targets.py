@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rcnn_cli.config.schema import TrainConfig
+from rcnn_cli.model.coordinates import to_input_pixels, to_original_pixels
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.kernels import PLAIN, Kernels
 from rcnn_cli.ops.matching import Matches
@@ -57,10 +58,10 @@ def roi_targets(
 def sample_rois(iou: Tensor, valid: Tensor, keys: Tensor, train: TrainConfig) -> Sample:
     """Foreground up to its share of the sample, and background for the rest."""
     background = valid & (iou >= train.BG_THRESH_LO) & (iou < train.BG_THRESH_HI)
-    return sample(iou >= train.FG_THRESH, background, keys, train.BATCH_SIZE_PER_IM, most_foreground(train))
+    return sample(iou >= train.FG_THRESH, background, keys, train.BATCH_SIZE_PER_IM, max_foreground(train))
 
 
-def most_foreground(train: TrainConfig) -> int:
+def max_foreground(train: TrainConfig) -> int:
     return round(train.FG_FRACTION * train.BATCH_SIZE_PER_IM)
 
 
@@ -73,7 +74,7 @@ def label_rois(
     classes = batch.gt_labels.gather(1, gt_index)
     gt_boxes = box_ops.take(batch.gt_boxes, gt_index)
     return RoiTargets(
-        rois=box_ops.rescale(rois, batch.scales[:, None], offset),
+        rois=to_input_pixels(rois, batch, offset),
         original_rois=rois,
         valid=drawn.valid,
         labels=classes * drawn.is_foreground,
@@ -98,21 +99,20 @@ def relabel_rois(
 
 def candidates_of(proposals: Proposals, batch: Batch, jittered: int, offset: int) -> Candidates:
     """The objects' own boxes join the proposals, so that the head has foreground to learn from at the first step."""
-    guesses = box_ops.rescale(proposals.boxes, 1 / batch.scales[:, None], offset)
-    has_guess = proposals.valid
+    boxes, valid = to_original_pixels(proposals.boxes, batch, offset), proposals.valid
     if jittered:
-        guesses = torch.cat([_jittered_boxes(batch, jittered, offset), guesses], 1)
-        has_guess = torch.cat([batch.gt_valid[:, :1].expand(-1, jittered), has_guess], 1)
-    # Even ids for guesses and odd ones for objects, so that neither's padding renumbers the other.
-    of_guesses = torch.arange(guesses.shape[1], device=guesses.device)
-    of_objects = torch.arange(batch.gt_boxes.shape[1], device=guesses.device)
-    ids = torch.cat([2 * of_guesses, 2 * of_objects + 1])
-    return Candidates(torch.cat([guesses, batch.gt_boxes], 1), torch.cat([has_guess, batch.gt_valid], 1), ids)
+        boxes = torch.cat([_jittered_boxes(batch, jittered, offset), boxes], 1)
+        valid = torch.cat([batch.gt_valid[:, :1].expand(-1, jittered), valid], 1)
+    # Even ids for proposals and odd ones for objects, so that neither's padding renumbers the other.
+    of_proposals = torch.arange(boxes.shape[1], device=boxes.device)
+    of_objects = torch.arange(batch.gt_boxes.shape[1], device=boxes.device)
+    ids = torch.cat([2 * of_proposals, 2 * of_objects + 1])
+    return Candidates(torch.cat([boxes, batch.gt_boxes], 1), torch.cat([valid, batch.gt_valid], 1), ids)
 
 
 def _jittered_boxes(batch: Batch, count: int, offset: int) -> Tensor:
     """Objects' boxes, each a little off, as [B, count, 4]. They stand in for a trained RPN's proposals."""
-    draws = uniform(5 * count, batch.seeds + 1).unflatten(1, (count, 5))
+    draws = uniform(5 * count, batch.seeds + 1).unflatten(1, (count, 5))  # other draws than the anchors' and RoIs'
     picks = (draws[..., 0] * batch.gt_valid.sum(1, keepdim=True)).long()  # the real objects come first
     moves = (2 * draws[..., 1:] - 1) * _JITTER
     deltas = torch.cat([moves[..., :2], 2 * moves[..., 2:]], 2)  # a growth is shared between two edges

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rcnn_cli.model.anchors import Anchors
+from rcnn_cli.model.coordinates import to_input_pixels
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.kernels import PLAIN, Kernels
 from rcnn_cli.structures import Batch, Proposals
@@ -32,19 +33,19 @@ def select_proposals(
     `predicted` is [B, A, 5]: each anchor's objectness logit and its deltas.
     """
     offset = rules.offset
-    indices, real = best_of_each_level(predicted[..., 0], anchors.counts, rules.before_nms)  # [B, levels, N]
+    indices, valid = best_of_each_level(predicted[..., 0], anchors.counts, rules.before_nms)  # [B, levels, N]
     chosen = box_ops.take(predicted, indices.flatten(1)).unflatten(1, indices.shape[1:])
     boxes = box_ops.decode(anchors.boxes[indices], chosen[..., 1:], rules.max_log_growth)
     bounds = _canvas_sizes(batch) if rules.clip_to_canvas else batch.sizes
     boxes = box_ops.clip(boxes, bounds[:, None, None], offset)
 
     original_sides = (box_ops.sides(boxes) - offset) / batch.scales[:, None, None] + offset
-    kept = kernels.nms(boxes, real & (original_sides >= rules.min_side).all(3), rules.nms_iou)
+    kept = kernels.nms(boxes, valid & (original_sides >= rules.min_side).all(3), rules.nms_iou)
 
     logits = torch.where(kept, chosen[..., 0], -torch.inf).flatten(1)
     logits, best = logits.topk(min(rules.after_nms, logits.shape[1]), dim=1)
-    valid = logits > -torch.inf
-    return Proposals(torch.where(valid[..., None], box_ops.take(boxes.flatten(1, 2), best), 0), logits.sigmoid(), valid)
+    kept = logits > -torch.inf
+    return Proposals(torch.where(kept[..., None], box_ops.take(boxes.flatten(1, 2), best), 0), logits.sigmoid(), kept)
 
 
 def best_of_each_level(scores: Tensor, counts: list[int], limit: int) -> tuple[Tensor, Tensor]:
@@ -52,17 +53,17 @@ def best_of_each_level(scores: Tensor, counts: list[int], limit: int) -> tuple[T
 
     Returns their indices and which of them are not padding, both [B, levels, limit].
     """
-    # Traced for pictures of any size, a count is a symbol and no int. A plain limit keeps all later shapes fixed.
+    # Traced for images of any size, a count is a symbol and no int. A plain limit keeps all later shapes fixed.
     if limit <= 0 or (isinstance(counts[0], int) and counts[0] < limit):
         limit = counts[0]
-    indices, real, start = [], [], 0
+    indices, valid, start = [], [], 0
     places = torch.arange(limit, device=scores.device)
     for count in counts:
         best = scores[:, start : start + count].topk(min(limit, count), dim=1).indices
         indices.append(F.pad(best + start, (0, limit - best.shape[1])))
-        real.append(places < count)
+        valid.append(places < count)
         start += count
-    return torch.stack(indices, 1), torch.stack(real).expand(scores.shape[0], -1, -1)
+    return torch.stack(indices, 1), torch.stack(valid).expand(scores.shape[0], -1, -1)
 
 
 def _canvas_sizes(batch: Batch) -> Tensor:
@@ -72,5 +73,5 @@ def _canvas_sizes(batch: Batch) -> Tensor:
 
 def stored_proposals(batch: Batch, offset: int) -> Proposals:
     """The proposals that came from a file, resized as their images are."""
-    boxes = box_ops.rescale(batch.proposals, batch.scales[:, None], offset)
+    boxes = to_input_pixels(batch.proposals, batch, offset)
     return Proposals(boxes, batch.has_proposal.float(), batch.has_proposal)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rcnn_cli.config.schema import TrainConfig
 from rcnn_cli.model.anchors import Anchors
+from rcnn_cli.model.coordinates import to_input_pixels
 from rcnn_cli.ops import boxes as box_ops
 from rcnn_cli.ops.kernels import PLAIN, Kernels
 from rcnn_cli.ops.matching import Matches
@@ -58,11 +59,6 @@ def _inside(boxes: Tensor, sizes: Tensor, margin: float, offset: int) -> Tensor:
     return (x1 >= -margin) & (y1 >= -margin) & (x2 < width) & (y2 < height)
 
 
-def resized_gt_boxes(batch: Batch, offset: int) -> Tensor:
-    """The objects' boxes in network-input pixels."""
-    return box_ops.rescale(batch.gt_boxes, batch.scales[:, None], offset)
-
-
 class RpnTargets(NamedTuple):
     """The sampled anchors. Each is [B, N, ...]."""
 
@@ -76,7 +72,7 @@ def rpn_targets(
     anchors: Anchors, batch: Batch, rules: AnchorRules, train: TrainConfig, kernels: Kernels = PLAIN
 ) -> RpnTargets:
     """Faster R-CNN section 3.1.3: a small sample, or the negatives would drown the positives."""
-    gt_boxes = resized_gt_boxes(batch, rules.offset)
+    gt_boxes = to_input_pixels(batch.gt_boxes, batch, rules.offset)
     labels = label_anchors(anchors.boxes, gt_boxes, batch.gt_valid, batch.sizes, rules, kernels)
     keys, count = kernels.random_keys(anchors.ids, batch.seeds), train.RPN_BATCH_SIZE_PER_IM
     drawn = sample(labels.positive, labels.negative, keys, count, int(train.RPN_FG_FRACTION * count))

@@ -17,7 +17,7 @@ BLOCK = 2048
 def focal_kernel(
     logits: tl.tensor,
     labels: tl.tensor,
-    counted: tl.tensor,
+    valid: tl.tensor,
     sum_grads: tl.tensor,
     result: tl.tensor,
     anchors: tl.tensor,
@@ -32,7 +32,7 @@ def focal_kernel(
     real = places < anchors * CLASSES
     at, anchor = image * anchors * CLASSES + places, image * anchors + places // CLASSES
     is_true = tl.load(labels + anchor, real, 0) == places % CLASSES + 1
-    weight = tl.where(tl.load(counted + anchor, real, 0) != 0, tl.where(is_true, alpha, 1 - alpha), 0.0)
+    weight = tl.where(tl.load(valid + anchor, real, 0) != 0, tl.where(is_true, alpha, 1 - alpha), 0.0)
     sign = tl.where(is_true, -1.0, 1.0)
     odds = sign * tl.load(logits + at, real, 0.0).to(tl.float32)  # the log odds of the wrong answer
 
@@ -49,13 +49,13 @@ def focal_kernel(
 
 class _FocalLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, counted: Tensor, alpha: float, gamma: float) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, valid: Tensor, alpha: float, gamma: float) -> Tensor:
         images, anchors, classes = logits.shape
-        ctx.save_for_backward(logits, labels, counted)
+        ctx.save_for_backward(logits, labels, valid)
         ctx.grid = triton.cdiv(anchors * classes, BLOCK), images
         ctx.numbers = anchors, float(alpha), float(gamma), classes, BLOCK
         sums = logits.new_empty(ctx.grid[::-1], dtype=torch.float32)
-        focal_kernel[ctx.grid](logits, labels, counted, None, sums, *ctx.numbers)
+        focal_kernel[ctx.grid](logits, labels, valid, None, sums, *ctx.numbers)
         return sums.sum(1)
 
     @staticmethod
@@ -65,6 +65,6 @@ class _FocalLoss(torch.autograd.Function):
         return logit_grads, None, None, None, None
 
 
-def focal_loss(logits: Tensor, labels: Tensor, counted: Tensor, alpha: float, gamma: float) -> Tensor:
-    sums: Tensor = _FocalLoss.apply(logits.contiguous(), labels.contiguous(), counted.contiguous(), alpha, gamma)
+def focal_loss(logits: Tensor, labels: Tensor, valid: Tensor, alpha: float, gamma: float) -> Tensor:
+    sums: Tensor = _FocalLoss.apply(logits.contiguous(), labels.contiguous(), valid.contiguous(), alpha, gamma)
     return sums

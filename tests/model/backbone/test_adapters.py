@@ -15,7 +15,7 @@ from rcnn_cli.messages import InputError
 from rcnn_cli.model.backbone.simple_pyramid import SimplePyramid
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.own_parts import own_parts, with_own_backbone
-from rcnn_cli.weights.convert.timm import timm_name_of
+from rcnn_cli.weights.convert.timm import from_timm, timm_name_of
 from tests.support import FAMILY, demo_config, random_batch
 
 OWN = {"MODEL.CONV_BODY": "python"}
@@ -133,6 +133,27 @@ def test_only_plain_resnets_load_into_our_own():
         "nf_resnet50",
     ]
     assert [timm_name_of(f"hf://timm/{name}") for name in names] == ["", "", *names[2:]]
+
+
+def test_every_resnet_that_loads_into_our_own_is_fed_as_imagenets_are():
+    ours = [timm.get_pretrained_cfg(name) for name in timm.list_pretrained() if not timm_name_of(f"hf://timm/{name}")]
+    assert {(each.mean, each.std) for each in ours} == {((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
+
+
+@pytest.mark.parametrize(("name", "lost"), [("test_convnext", "gamma"), ("test_efficientnet", "running_var")])
+def test_a_file_that_lacks_what_starts_as_a_constant_is_refused(name, lost):
+    whole = timm.create_model(name).state_dict()
+    assert from_timm("file", name, whole).tensors
+    with pytest.raises(InputError, match=f"no weights for .*{lost}"):
+        from_timm("file", name, {key: tensor for key, tensor in whole.items() if not key.endswith(lost)})
+
+
+def test_a_file_needs_its_tag_where_the_tags_are_fed_differently():
+    whole = timm.create_model("mobilenetv4_conv_small").state_dict()
+    with pytest.raises(InputError, match=r"mobilenetv4_conv_small\.e3600_r256_in1k"):
+        from_timm("file", "mobilenetv4_conv_small", whole)
+    chosen = from_timm("file", "mobilenetv4_conv_small.e3600_r256_in1k", whole)
+    assert chosen.implied_settings["PIXEL_MEANS"] == (127.5,) * 3
 
 
 def test_a_traced_module_keeps_what_it_declares_and_timms_go_by_their_architecture():

@@ -6,6 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from rcnn_cli.config.merge import build
+from rcnn_cli.config.parse import read_layers
+from rcnn_cli.messages import InputError
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.model.roi_heads.targets import relabel_rois
 from rcnn_cli.structures import Batch, Proposals
@@ -48,6 +51,16 @@ def test_moved_rois_are_labelled_afresh_by_hand():
 @variants
 def test_no_shape_depends_on_the_data_and_nothing_waits_for_the_host(variant):
     run_on_meta(demo_config(VARIANTS[variant]), detect=True)
+
+
+def test_a_setting_for_testing_does_not_change_what_the_stages_learn():
+    configs = [demo_config(CASCADE, {"TEST.BBOX_REG": regresses}) for regresses in (True, False)]
+    assert_close(*(build_detector(config).losses(random_batch(config)) for config in configs), atol=0, rtol=0)
+
+
+def test_a_head_that_is_part_of_the_resnet_has_no_later_stages():
+    with pytest.raises(InputError, match=r"CASCADE_IOUS .* with a res5 head"):
+        build_detector(build(*read_layers("e2e_faster_rcnn_R-50-C4_1x"), CASCADE))
 
 
 def doubled(slots):

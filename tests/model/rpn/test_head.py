@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from rcnn_cli.model.build import anchor_rules, build_detector
+from rcnn_cli.model.rpn.fast_head import predict_all, predict_at
 from rcnn_cli.model.rpn.targets import rpn_targets
 from rcnn_cli.ops import boxes as box_ops
 from tests.support import FAMILY, demo_config, random_batch
@@ -31,7 +32,7 @@ def test_the_fused_and_the_sparse_form_equal_the_plain_one_and_so_do_their_gradi
     anchors = rpn.grid(*batch.pixels.shape[2:])
     indices = rpn_targets(anchors, batch, anchor_rules(config), config.TRAIN).indices
     results = []
-    dense = [box_ops.take(form(pyramid), indices) for form in (rpn, rpn.forward_fused)]
-    for predicted in (*dense, rpn.forward_at_anchors(pyramid, anchors.locate(indices))):
+    dense = [box_ops.take(each, indices) for each in (rpn(pyramid), predict_all(rpn, pyramid))]
+    for predicted in (*dense, predict_at(rpn, pyramid, anchors, indices)):
         results.append([predicted, *torch.autograd.grad(predicted.sin().sum(), [*pyramid.maps, *rpn.parameters()])])
     assert_close(results[1:], results[:1] * 2, atol=1e-3, rtol=1e-4)
