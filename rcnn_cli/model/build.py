@@ -50,9 +50,9 @@ def build_detector(
     kind = RetinaNet if config.RETINANET.RETINANET_ON else RpnOnly if config.MODEL.RPN_ONLY else FasterRcnn
     if own.detector and not (isinstance(own.detector, type) and issubclass(own.detector, kind)):
         raise InputError(f"The config describes a {kind.__name__}, so `detector` must be a subclass of that.")
-    # Others' code may draw from anywhere, and draw tensors that are no weights, which loading would leave as they are.
-    is_all_ours = not own.detector and body_of(config).is_resnet
-    draws = InitialisingFrom(config.RNG_SEED if initialise or not is_all_ours else None)
+    # A user's code may draw tensors that are no weights, which loading would leave as they are.
+    draws = InitialisingFrom(config.RNG_SEED if initialise or own.detector or own.backbone is not None else None)
+    is_all_ours = not own.detector and body_of(config).is_resnet  # others' code may draw from any generator
     with nullcontext() if is_all_ours else seeded(config.RNG_SEED), draws:
         body = build_backbone(config, own.backbone, learns)
         fpn = build_neck(config, body)

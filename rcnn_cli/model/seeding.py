@@ -12,13 +12,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _INITIALISERS = (torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_)
+_DRAWS_OF_TIMM = (torch.Tensor.uniform_, torch.Tensor.erfinv_)
 _LOCKS: "dict[int, threading.RLock]" = {}  # by process, since a forked worker may inherit one that is held
 
 
 class InitialisingFrom(TorchFunctionMode):
     """Within, this thread's layers draw their first weights from a private generator.
 
-    With no `seed` they are left uninitialised, which saves time when they are about to be loaded.
+    With no `seed` they start at zero, which saves time when they are about to be loaded.
     """
 
     def __init__(self, seed: int | None) -> None:
@@ -26,10 +27,10 @@ class InitialisingFrom(TorchFunctionMode):
         self.generator = None if seed is None else torch.Generator().manual_seed(seed)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.generator is None and func in _INITIALISERS + _DRAWS_OF_TIMM:
+            return (args[0] if args else kwargs["tensor"]).detach().zero_()
         if func not in _INITIALISERS:
             return func(*args, **kwargs or {})
-        if self.generator is None:
-            return None
         is_ours = kwargs["tensor"].is_cpu and not kwargs.get("generator")
         return func(*args, **kwargs | ({"generator": self.generator} if is_ours else {}))
 

@@ -19,10 +19,10 @@ _MUON_STEP = 0.4  # the root mean square of its step's entries, over the rate. A
 
 
 class Optimizer(ABC):
-    def __init__(self, model: Detector, dtype: torch.dtype = torch.float32) -> None:
-        """It moves the model's weights into one flat tensor. `dtype` is for products of matrices."""
+    def __init__(self, model: Detector) -> None:
+        """It moves the model's weights into one flat tensor."""
         self.parameters = FlatParameters(model, self.is_matrix)
-        self.options, self.dtype = model.config.SOLVER, dtype
+        self.options = model.config.SOLVER
         self.velocity = torch.zeros_like(self.parameters.flat)
 
     def is_matrix(self, name: str, weight: Tensor) -> bool:
@@ -68,8 +68,8 @@ class Sgd(Optimizer):
 
 
 class AdamW(Optimizer):
-    def __init__(self, model: Detector, dtype: torch.dtype = torch.float32) -> None:
-        super().__init__(model, dtype)
+    def __init__(self, model: Detector) -> None:
+        super().__init__(model)
         self.squares = torch.zeros_like(self.velocity)
         self.steps = self.velocity.new_zeros(())
 
@@ -126,20 +126,33 @@ class Muon(AdamW):
         weights.mul_(1 - rate * span.weight_decay)
         for elements, rows in span.matrices:
             ahead = gradient[elements].lerp(self.velocity[elements], self.options.MOMENTUM).view(rows, -1)  # Nesterov's
-            step = orthogonalised(ahead, self.dtype)
+            step = orthogonalised(ahead)
             matrix = self.parameters.flat[elements].view(rows, -1)
             matrix.addcmul_(step, rate, value=-_MUON_STEP * max(step.shape) ** 0.5)
 
 
-def orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """`matrix` with its singular values brought near 1, by Newton-Schulz steps with Jordan's coefficients."""
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """`matrix` with its singular values brought near 1, by Newton-Schulz steps with Jordan's coefficients.
+
+    A step is `x = (a + b * gram + c * gram @ gram) @ x`, where `gram` is `x @ x.T`. A layer's matrix is many times as
+    wide as it is high, so the steps are taken on the small `gram` alone, and their product is applied to `x` once.
+    """
     if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T, dtype).T
-    x: Tensor = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype)
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+        return orthogonalised(matrix.T).T
+    x: Tensor = matrix / matrix.norm().clamp(min=1e-12)
+    gram = x @ x.T
+    product = step = _newton_schulz_step(gram)
+    for _ in range(4):
+        gram = step @ gram @ step
+        step = _newton_schulz_step(gram)
+        product = step @ product
+    return product @ x
+
+
+def _newton_schulz_step(gram: Tensor) -> Tensor:
+    step = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    step.diagonal().add_(3.4445)
+    return step
 
 
 OPTIMIZERS: dict[str, type[Sgd | AdamW]] = {"sgd": Sgd, "adamw": AdamW, "muon": Muon}

@@ -43,7 +43,7 @@ class Step:
         self.model = model.to(runtime.device).with_kernels(runtime.kernels)
         self.config = model.config
         self.runtime, self.process_group = runtime, process_group
-        self.optimizer = OPTIMIZERS[self.config.SOLVER.OPTIMIZER](model, runtime.dtype)
+        self.optimizer = OPTIMIZERS[self.config.SOLVER.OPTIMIZER](model)
         self.parameters = self.optimizer.parameters
         self.average = WeightAverage(self.parameters, self.config.SOLVER.EMA_DECAY)
         # The losses and flags follow the gradient in one buffer, so that one exchange carries them all.

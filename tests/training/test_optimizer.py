@@ -102,10 +102,18 @@ def test_under_other_conventions_it_is_pytorchs(name, theirs, options):
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_their_values(shape):
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     uneven = left * torch.logspace(0, -2, min(shape)) @ right
-    between = left.T @ orthogonalised(1000 * uneven, torch.float32) @ right.T
+    between = left.T @ orthogonalised(1000 * uneven) @ right.T
     assert_close(between, between.diagonal().diag(), atol=1e-3, rtol=0)
     assert 0.65 < between.diagonal().min() <= between.diagonal().max() < 1.25
-    assert not orthogonalised(torch.zeros(shape), torch.float32).any()
+    assert not orthogonalised(torch.zeros(shape)).any()
+
+
+def test_orthogonalising_a_gradient_of_few_directions_equals_the_papers_steps_in_double_precision():
+    matrix = torch.randn(128, 3) @ torch.randn(3, 1152) + 1e-3 * torch.randn(128, 1152)
+    x = matrix.double() / matrix.norm()
+    for _ in range(5):
+        x = 3.4445 * x - 4.775 * x @ x.T @ x + 2.0315 * x @ x.T @ x @ x.T @ x
+    assert (orthogonalised(matrix) - x).norm() < 0.01 * x.norm()
 
 
 def test_muon_is_pytorchs_for_a_hidden_layer_and_adamw_for_the_rest():

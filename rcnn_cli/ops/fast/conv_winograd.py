@@ -35,8 +35,8 @@ _EVERY_OUTPUT = 7  # the index of the point that every output takes with weight 
 _PLAIN_3X3 = Geometry((1, 1), (1, 1), (1, 1), 1)
 _MOST_CELLS = 50_000  # per chunk of whole images, because the points take several times the memory of the maps
 # Under these, the transforms cost more than they save.
-_FEWEST_CHANNELS = 128
-_FEWEST_TILES = 80
+_FEWEST_CHANNELS = 96
+_FEWEST_TILES = 64
 _STRIP_CELLS = 12_000  # that a forward pass takes at once, so that their points are neither new pages nor out of cache
 
 
