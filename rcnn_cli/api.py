@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from rcnn_cli.model.detector import Detector
     from rcnn_cli.runtime.device import Hardware
 
-Place = str | os.PathLike[str]
-Places = Place | Sequence[Place] | None
+StrPath = str | os.PathLike[str]
+Places = StrPath | Sequence[StrPath] | None
 Overrides = Mapping[str, object] | None
 
 # The words of the command that is running, which has the process to itself. None in a call from someone's program.
@@ -63,12 +63,12 @@ class UnmetExpectations(RunError):
 
 def train(
     data: Places = None,
-    cfg: Place = "finetune",
-    output: Place | None = None,
+    cfg: StrPath = "finetune",
+    output: StrPath | None = None,
     overrides: Overrides = None,
     *,
     val: Places = None,
-    images: Place | None = None,
+    images: StrPath | None = None,
     exif: str | None = None,
     device: str = "auto",
     precision: str = "auto",
@@ -121,18 +121,18 @@ def train(
 
 
 def evaluate(
-    model: Place | None = None,
+    model: StrPath | None = None,
     data: Places = None,
     split: Literal["train", "val", "test"] = "val",
     *,
-    detections: Place | None = None,
+    detections: StrPath | None = None,
     threshold: float | None = None,
     official: bool = False,
-    cfg: Place | None = None,
+    cfg: StrPath | None = None,
     overrides: Overrides = None,
-    images: Place | None = None,
+    images: StrPath | None = None,
     exif: str | None = None,
-    output: Place | None = None,
+    output: StrPath | None = None,
     device: str = "auto",
     precision: str = "auto",
     plain: bool = False,
@@ -186,12 +186,12 @@ def evaluate(
 
 
 def compare(
-    a: Place,
-    b: Place,
+    a: StrPath,
+    b: StrPath,
     data: Places = None,
     split: Literal["train", "val", "test"] = "val",
     *,
-    output: Place | None = None,
+    output: StrPath | None = None,
     **options: Any,
 ) -> Evaluation:
     """Score two models, or COCO results files, on the same data, and say whether they differ by more than chance.
@@ -226,12 +226,12 @@ def compare(
 
 
 def load(
-    model: Place,
+    model: StrPath,
     device: str = "auto",
     *,
     precision: str = "auto",
     plain: bool = False,
-    cfg: Place | None = None,
+    cfg: StrPath | None = None,
     overrides: Overrides = None,
     backbone: "nn.Module | Callable[[], nn.Module] | None" = None,
     detector: "type[Detector] | None" = None,
@@ -247,7 +247,7 @@ def load(
         return Predictor(os.fspath(model), request, _hardware(device, precision, plain), parts)
 
 
-def request_of(cfg: Place | None, overrides: Overrides, of_options: Mapping[str, object] | None = None) -> "Request":
+def request_of(cfg: StrPath | None, overrides: Overrides, of_options: Mapping[str, object] | None = None) -> "Request":
     from rcnn_cli.config.keys import checked
     from rcnn_cli.config.merge import Request
     from rcnn_cli.config.parse import read_layers
@@ -256,7 +256,7 @@ def request_of(cfg: Place | None, overrides: Overrides, of_options: Mapping[str,
     return Request(() if cfg is None else tuple(read_layers(os.fspath(cfg))), {**(of_options or {}), **given})
 
 
-def _path(place: Place | None) -> Path | None:
+def _path(place: StrPath | None) -> Path | None:
     return None if place is None else Path(place)
 
 

@@ -18,9 +18,8 @@ _SECONDS_BETWEEN_LINES = 30
 class Progress:
     def __init__(self, doing: str, total: int | None, unit: str, done: int = 0) -> None:
         self.doing, self.total, self.unit, self.done = doing, total, unit, done
-        self.started = monotonic()
-        self.done_before = done
-        self.next_line = self.started + _SECONDS_TO_FIRST_LINE
+        self.next_line = monotonic() + _SECONDS_TO_FIRST_LINE
+        self.first: tuple[float, int] | None = None  # the time and count after the first step, which is a slow one
         # A terminal can have no size, as in some containers, and tqdm then draws nothing.
         has_room = sys.stderr.isatty() and os.get_terminal_size(sys.stderr.fileno()).columns > 0
         self.bar = bar_class()(
@@ -40,11 +39,13 @@ class Progress:
         self.done += count
         self.bar.set_postfix_str(status, refresh=False)
         self.bar.update(count)
-        if self.bar.disable and (now := monotonic()) >= self.next_line:
+        now = monotonic()
+        since, done_then = self.first = self.first or (now, self.done)
+        if self.bar.disable and now >= self.next_line and self.done > done_then:
             self.next_line = now + _SECONDS_BETWEEN_LINES
             parts = [counted(self.done, self.unit), status]
             if self.total:
-                left = (now - self.started) * (self.total - self.done) / max(1, self.done - self.done_before)
+                left = (now - since) * (self.total - self.done) / (self.done - done_then)
                 parts = [f"{self.done:,} of {counted(self.total, self.unit)}", status, f"about {duration(left)} left"]
             log.info(f"{self.doing.capitalize()}: {', '.join(filter(None, parts))}.")
 

@@ -25,7 +25,7 @@ from rcnn_cli.commands import (
     train,
 )
 from rcnn_cli.commands.usage import Command, Program
-from rcnn_cli.messages import InputError, RunError, log, log_to_terminal
+from rcnn_cli.messages import InputError, RunError, first_line, log, log_to_terminal
 from rcnn_cli.training.signals import interrupt_on_signals
 
 app = typer.Typer(
@@ -132,8 +132,7 @@ def _explained(error: Exception) -> str:
         if isinstance(error, RuntimeError | MemoryError):
             advice = "There is not enough memory. Lower the sizes or counts that the config sets."
             return f"{advice}\n{out_of_memory_or_raise(error)}"
-    said = str(error).strip().partition("\n")[0]
     return (
-        f"rcnn failed with {type(error).__name__}: {said}\nIf no value that you gave explains that, it is a bug. "
-        "To see where it happened, run the command again with RCNN_TRACEBACK=1."
+        f"rcnn failed with {type(error).__name__}: {first_line(error)}\nIf no value that you gave explains that, it "
+        "is a bug. To see where it happened, run the command again with RCNN_TRACEBACK=1."
     )

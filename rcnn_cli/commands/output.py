@@ -1,4 +1,4 @@
-"""Where a command's results go: a folder, and standard output."""
+"""Printing a command's results: tables, scores and JSON."""
 
 import json
 from collections.abc import Iterable, Sequence

@@ -97,7 +97,7 @@ class FpnConfig(Section, frozen=True):
 class RpnConfig(Section, frozen=True):
     STRIDE: Annotated[Pixels, about("Spacing of anchors when there is no pyramid.")] = 16
     SIZES: Annotated[Positives, about("Anchor sides when there is no pyramid.")] = (64, 128, 256, 512)
-    ASPECT_RATIOS: Annotated[Positives, about("Their height over width.")] = (0.5, 1, 2)
+    ASPECT_RATIOS: Annotated[Positives, about("The anchors' height over their width.")] = (0.5, 1, 2)
     RPN_ON: Annotated[bool, about("The model has an RPN. `MODEL.FASTER_RCNN` and `MODEL.RPN_ONLY` set it.")] = False
 
 
@@ -114,7 +114,7 @@ class BoxHeadConfig(Section, frozen=True):
     ROI_XFORM_RESOLUTION: Annotated[Few, about("Bins along each side of a pooled RoI.")] = 14
     ROI_XFORM_SAMPLING_RATIO: Annotated[FewOrNone, about("Samples along each side of a bin; 0 for one a cell.")] = 0
     CONV_HEAD_DIM: Annotated[Channels, about("Channels of an `Xconv1fc` head's convolutions.")] = 256
-    NUM_STACKED_CONVS: Annotated[Few, about("How many it has.")] = 4
+    NUM_STACKED_CONVS: Annotated[Few, about("Convolutions in an `Xconv1fc` head.")] = 4
     CASCADE_IOUS: Annotated[
         tuple[Overlap, ...],
         Meta(max_length=8),
@@ -137,10 +137,10 @@ class MaskHeadConfig(Section, frozen=True):
     CONV_HEAD_DIM: Annotated[
         int,
         Meta(ge=0, le=16384),
-        about("If not 0, its convolutions have this many, and only the upsampling has those."),
+        about("Channels of the head's convolutions, if they differ from the upsampling's `DIM_REDUCED`."),
     ] = 0
-    DILATION: Annotated[Few, about("Dilation of its convolutions.")] = 2
-    CONV_INIT: Annotated[Literal["GaussianFill", "MSRAFill"], about("How they start.")] = "GaussianFill"
+    DILATION: Annotated[Few, about("Dilation of the head's convolutions.")] = 2
+    CONV_INIT: Annotated[Literal["GaussianFill", "MSRAFill"], about("Initial weights.")] = "GaussianFill"
     CLS_SPECIFIC_MASK: Annotated[bool, about("Predict a mask for each class.")] = True
     THRESH_BINARIZE: Annotated[Fraction, about("A pixel above this probability belongs to the mask.")] = 0.5
     WEIGHT_LOSS_MASK: Annotated[NonNegative, about("Factor on the mask loss.")] = 1.0
@@ -149,11 +149,11 @@ class MaskHeadConfig(Section, frozen=True):
 class KeypointHeadConfig(Section, frozen=True):
     ROI_KEYPOINTS_HEAD: Annotated[str, about("`keypoint_rcnn_heads.add_roi_pose_head_v1convX`.")] = ""
     NUM_KEYPOINTS: Annotated[int, Meta(ge=-1, le=1024), about("Points an object. The data decides it.")] = -1
-    NAMES: Annotated[tuple[str, ...], about("Their names. The data decides them.")] = ()
+    NAMES: Annotated[tuple[str, ...], about("The points' names. The data decides them.")] = ()
     FLIP_IDX: Annotated[
-        tuple[Natural, ...], about("The place of each one's twin in a mirror. If empty, the data decides.")
+        tuple[Natural, ...], about("The index of each point's twin in a mirror. If empty, the data decides.")
     ] = ()
-    SKELETON: Annotated[tuple[tuple[Natural, Natural], ...], about("The places of the pairs that pictures join.")] = ()
+    SKELETON: Annotated[tuple[tuple[Natural, Natural], ...], about("Pairs of points to join in drawings.")] = ()
     OKS_SIGMAS: Annotated[
         tuple[Positive, ...],
         about("How far a point may be off, for each or for all. If empty, COCO's for its 17, and otherwise 0.067."),
@@ -162,17 +162,17 @@ class KeypointHeadConfig(Section, frozen=True):
     ROI_XFORM_RESOLUTION: Annotated[Few, about("Bins along each side of a pooled RoI.")] = 7
     ROI_XFORM_SAMPLING_RATIO: Annotated[FewOrNone, about("Samples along each side of a bin; 0 for one a cell.")] = 0
     NUM_STACKED_CONVS: Annotated[Few, about("Convolutions of the head.")] = 8
-    CONV_HEAD_DIM: Annotated[Channels, about("Their channels.")] = 256
-    CONV_HEAD_KERNEL: Annotated[Literal[1, 3, 5, 7], about("Their side.")] = 3
-    CONV_INIT: Annotated[Literal["GaussianFill", "MSRAFill"], about("How they start.")] = "GaussianFill"
+    CONV_HEAD_DIM: Annotated[Channels, about("Channels of the head's convolutions.")] = 256
+    CONV_HEAD_KERNEL: Annotated[Literal[1, 3, 5, 7], about("Kernel size of the head's convolutions.")] = 3
+    CONV_INIT: Annotated[Literal["GaussianFill", "MSRAFill"], about("Initial weights.")] = "GaussianFill"
     USE_DECONV_OUTPUT: Annotated[bool, about("The last layer doubles the map's sides.")] = False
     UP_SCALE: Annotated[int, Meta(le=16), about("Above 1, the map is then enlarged bilinearly by this.")] = -1
-    HEATMAP_SIZE: Annotated[int, Meta(le=512), about("Cells along each side of the map that those give.")] = -1
+    HEATMAP_SIZE: Annotated[int, Meta(le=512), about("Cells along each side of the final heatmap.")] = -1
     INFERENCE_MIN_SIZE: Annotated[Natural, about("A map is searched at the size of its box, or at least this.")] = 0
     ROIS_PER_IM: Annotated[Natural, about("RoIs that the head learns from; 0 for the box head's foreground.")] = 0
     LOSS_WEIGHT: Annotated[NonNegative, about("Factor on the keypoint loss.")] = 1.0
     NORMALIZE_BY_VISIBLE_KEYPOINTS: Annotated[
-        bool, about("Divide it by the labelled points, and not by the most that there could be.")
+        bool, about("Divide the loss by the labelled points, and not by the most that there could be.")
     ] = True
     MIN_KEYPOINT_COUNT_FOR_VALID_MINIBATCH: Annotated[
         Natural, about("A group whose RoIs hold no more points than this learns none.")
@@ -183,18 +183,19 @@ class RetinaNetConfig(Section, frozen=True):
     RETINANET_ON: Annotated[bool, about("Detect in one stage, straight from the anchors.")] = False
     ANCHOR_SCALE: Annotated[Positive, about("Side of a level's smallest anchor, in strides.")] = 4
     SCALES_PER_OCTAVE: Annotated[int, Meta(ge=1, le=16), about("Anchor sizes a level.")] = 3
-    ASPECT_RATIOS: Annotated[Positives, about("Their height over width.")] = (0.5, 1.0, 2.0)
+    ASPECT_RATIOS: Annotated[Positives, about("The anchors' height over their width.")] = (0.5, 1.0, 2.0)
     POSITIVE_OVERLAP: Annotated[Overlap, about("An anchor with at least this IoU is positive.")] = 0.5
     NEGATIVE_OVERLAP: Annotated[Fraction, about("An anchor with less than this IoU is background.")] = 0.4
     NUM_CONVS: Annotated[FewOrNone, about("Convolutions in each tower.")] = 4
     TOWER_INIT: Annotated[
-        Literal["GaussianFill", "MSRAFill"], about("How they start. The paper's Gaussian all but mutes them.")
+        Literal["GaussianFill", "MSRAFill"],
+        about("The towers' initial weights. The paper's Gaussian all but mutes them."),
     ] = "GaussianFill"
     SHARE_CLS_BBOX_TOWER: Annotated[bool, about("Predict classes and boxes from one tower.")] = False
     CLASS_SPECIFIC_BBOX: Annotated[bool, about("Predict a box for each class.")] = False
     PRIOR_PROB: Annotated[float, Meta(gt=0, lt=1), about("The score that every class starts at.")] = 0.01
     LOSS_ALPHA: Annotated[Fraction, about("Weight of the true class in the focal loss.")] = 0.25
-    LOSS_GAMMA: Annotated[NonNegative, about("How much that loss discounts easy examples.")] = 2.0
+    LOSS_GAMMA: Annotated[NonNegative, about("How much the focal loss discounts easy examples.")] = 2.0
     BBOX_REG_BETA: Annotated[NonNegative, about("Where the box loss turns from quadratic to linear.")] = 0.11
     BBOX_REG_WEIGHT: Annotated[NonNegative, about("Factor on the box loss.")] = 1.0
     INFERENCE_TH: Annotated[Fraction, about("Keep detections that score above this.")] = 0.05

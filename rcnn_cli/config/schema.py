@@ -55,12 +55,12 @@ class ViewsConfig(Section, frozen=True):
     """The views of an image that test-time augmentation adds to the usual one."""
 
     ENABLED: Annotated[bool, about("Merge what the head finds in several views of each image.")] = False
-    H_FLIP: Annotated[bool, about("One is its mirror.")] = False
-    SCALES: Annotated[tuple[Pixels, ...], about("One for each of these shorter sides.")] = ()
-    MAX_SIZE: Annotated[Pixels, about("Cap on their longer side.")] = 4000
-    SCALE_H_FLIP: Annotated[bool, about("And the mirror of each.")] = False
-    ASPECT_RATIOS: Annotated[tuple[Zoom, ...], about("One for each of these factors on its width.")] = ()
-    ASPECT_RATIO_H_FLIP: Annotated[bool, about("And the mirror of each.")] = False
+    H_FLIP: Annotated[bool, about("Also run on the mirrored image.")] = False
+    SCALES: Annotated[tuple[Pixels, ...], about("Also run at each of these shorter sides.")] = ()
+    MAX_SIZE: Annotated[Pixels, about("Cap on the longer side under `SCALES`.")] = 4000
+    SCALE_H_FLIP: Annotated[bool, about("Also run on the mirror of each of `SCALES`.")] = False
+    ASPECT_RATIOS: Annotated[tuple[Zoom, ...], about("Also run with the width times each of these.")] = ()
+    ASPECT_RATIO_H_FLIP: Annotated[bool, about("Also run on the mirror of each of `ASPECT_RATIOS`.")] = False
 
 
 class BoxViewsConfig(ViewsConfig, frozen=True):
@@ -68,15 +68,15 @@ class BoxViewsConfig(ViewsConfig, frozen=True):
         Literal["UNION", "AVG", "ID"],
         about("Pool the views' RoIs or, for stored proposals, take the mean or the usual."),
     ] = "UNION"
-    COORD_HEUR: Annotated[Literal["UNION", "AVG", "ID"], about("The same, for their boxes.")] = "UNION"
+    COORD_HEUR: Annotated[Literal["UNION", "AVG", "ID"], about("As `SCORE_HEUR`, for the boxes.")] = "UNION"
 
 
 class MaskViewsConfig(ViewsConfig, frozen=True):
-    HEUR: Annotated[Literal["SOFT_AVG", "SOFT_MAX", "LOGIT_AVG"], about("How their masks merge.")] = "SOFT_AVG"
+    HEUR: Annotated[Literal["SOFT_AVG", "SOFT_MAX", "LOGIT_AVG"], about("How the views' masks merge.")] = "SOFT_AVG"
 
 
 class KeypointViewsConfig(ViewsConfig, frozen=True):
-    HEUR: Annotated[Literal["HM_AVG", "HM_MAX"], about("How their heatmaps merge.")] = "HM_AVG"
+    HEUR: Annotated[Literal["HM_AVG", "HM_MAX"], about("How the views' heatmaps merge.")] = "HM_AVG"
     SCALE_SIZE_DEP: Annotated[bool, about("A large object skips the larger views, and others the smaller.")] = False
     AREA_TH: Annotated[Natural, about("The area from which an object is large.")] = 180**2
 
@@ -87,7 +87,7 @@ class TrainConfig(Section, frozen=True):
     FREEZE_AT: Annotated[int, Meta(ge=0, le=5), about("Keep the stem (1) and stages up to this one fixed.")] = 2
     FREEZE_CONV_BODY: Annotated[bool, about("Keep the whole body and pyramid fixed.")] = False
     SNAPSHOT_ITERS: Annotated[Count, about("Save the state to resume from every this many over `NUM_GPUS`.")] = 80000
-    SNAPSHOT_MINUTES: Annotated[Positive, about("And whenever this long has passed without a save.")] = 5.0
+    SNAPSHOT_MINUTES: Annotated[Positive, about("Also save after so many minutes without a snapshot.")] = 5.0
     BF16_ON_CPU: Annotated[bool, about("`--precision auto` trains in bf16 on a CPU that has instructions for it.")] = (
         False
     )
@@ -104,17 +104,17 @@ class TrainConfig(Section, frozen=True):
     RPN_NEGATIVE_OVERLAP: Annotated[Fraction, about("An anchor with less than this IoU is negative.")] = 0.3
     RPN_STRADDLE_THRESH: Annotated[float, about("Ignore anchors this far past the border; -1 uses them all.")] = 0
     RPN_BATCH_SIZE_PER_IM: Annotated[Count, about("Anchors sampled an image.")] = 256
-    RPN_FG_FRACTION: Annotated[Fraction, about("At most this share of them is positive.")] = 0.5
+    RPN_FG_FRACTION: Annotated[Fraction, about("At most this share of the sampled anchors is positive.")] = 0.5
     RPN_PRE_NMS_TOP_N: Annotated[int, about("Proposals kept a level before NMS; 0 for all.")] = 12000
     RPN_POST_NMS_TOP_N: Annotated[Count, about("Proposals kept after NMS; for two images under `detectron`.")] = 2000
     RPN_NMS_THRESH: Annotated[Overlap, about("IoU at which a proposal suppresses another.")] = 0.7
     RPN_MIN_SIZE: Annotated[NonNegative, about("Smallest side of a proposal, in the picture's own pixels.")] = 0
 
     BATCH_SIZE_PER_IM: Annotated[Count, about("RoIs sampled an image.")] = 64
-    FG_FRACTION: Annotated[Fraction, about("At most this share of them is foreground.")] = 0.25
+    FG_FRACTION: Annotated[Fraction, about("At most this share of the sampled RoIs is foreground.")] = 0.25
     FG_THRESH: Annotated[Overlap, about("An RoI with at least this IoU is foreground.")] = 0.5
     BG_THRESH_HI: Annotated[Fraction, about("An RoI with less than this IoU is background...")] = 0.5
-    BG_THRESH_LO: Annotated[Fraction, about("...if it has at least this.")] = 0.0
+    BG_THRESH_LO: Annotated[Fraction, about("An RoI with less than this IoU is not sampled as background.")] = 0.0
     BBOX_THRESH: Annotated[Overlap, about("An RoI with at least this IoU learns its object's box.")] = 0.5
     JITTERED_BOXES: Annotated[
         int, Meta(ge=0, le=100_000), about("Randomly moved copies of an image's objects to add to its RoIs.")
@@ -133,14 +133,14 @@ class AugmentConfig(Section, frozen=True):
         tuple[Zoom, Zoom], about("Each image is resized by a further factor between these, and cut to its usual size.")
     ] = (1.0, 1.0)
     CROP: Annotated[
-        int, Meta(ge=0, le=MOST_PIXELS), about("If not 0, it is cut to at most this on each side, around an object.")
+        int, Meta(ge=0, le=MOST_PIXELS), about("If not 0, cut each image to at most this a side, around an object.")
     ] = 0
     MOSAIC: Annotated[Fraction, about("The share of examples that are made of four images' crops.")] = 0.0
     COLOUR: Annotated[
         Fraction, about("Random brightness, contrast, saturation and hue. At 1, the first three halve or double.")
     ] = 0.0
     VERTICAL_FLIPS: Annotated[bool, about("Turn half of the images upside down.")] = False
-    QUARTER_TURNS: Annotated[bool, about("Show them turned and mirrored in all ways, as suits a view from above.")] = (
+    QUARTER_TURNS: Annotated[bool, about("Turn and mirror images in all eight ways, as suits a view from above.")] = (
         False
     )
 
@@ -150,7 +150,7 @@ class FitConfig(Section, frozen=True):
         NonNegative,
         about("If not 0, sets `TRAIN.SCALES` and `TEST.SCALE` so that three quarters of the objects are this large."),
     ] = 0.0
-    SCALES: Annotated[tuple[Pixels, Pixels], about("The least and the most that those may be set to.")] = (256, 800)
+    SCALES: Annotated[tuple[Pixels, Pixels], about("The least and most scale for `OBJECT_SIDE`.")] = (256, 800)
     CROP: Annotated[
         int,
         Meta(ge=0, le=MOST_PIXELS),
@@ -191,10 +191,10 @@ class TestConfig(Section, frozen=True):
 class SolverConfig(Section, frozen=True):
     MAX_ITER: Annotated[Count, about("Iterations to train for.")] = 40000
     EPOCHS: Annotated[NonNegative, about("If not 0, sets `MAX_ITER` to see each image this many times.")] = 0.0
-    MIN_ITER: Annotated[Natural, about("A floor under that. Setting `EPOCHS` again lifts it.")] = 0
+    MIN_ITER: Annotated[Natural, about("The fewest iterations for `EPOCHS`. Setting that again lifts it.")] = 0
     PATIENCE: Annotated[Natural, about("If not 0, stop once this many evaluations bring no better score.")] = 0
     BASE_LR: Annotated[Positive, about("Learning rate after warm-up.")] = 0.001
-    BODY_LR_FACTOR: Annotated[Positive, about("Factor on it for the body.")] = 1.0
+    BODY_LR_FACTOR: Annotated[Positive, about("Multiplies the backbone's learning rate.")] = 1.0
     LAYER_DECAY: Annotated[Overlap, about("Each block of the body learns at this times the next one's rate.")] = 1.0
     EMA_DECAY: Annotated[
         float, Meta(ge=0, lt=1), about("If not 0, score and keep a moving average of the weights, with this decay.")
@@ -243,9 +243,13 @@ class Config(Section, frozen=True):
     EXIF: Annotated[Exif, about("How boxes relate to rotated photographs, as `--exif`.")] = "auto"
     PIXEL_ORDER: Annotated[Literal["BGR", "RGB"], about("Order of the input's channels. The weights decide.")] = "BGR"
     PIXEL_MEANS: Annotated[
-        tuple[tuple[tuple[float, float, float]]], about("Subtracted from 0..255 pixels, in that order.")
+        tuple[tuple[tuple[float, float, float]]], about("Subtracted from 0..255 pixels, in `PIXEL_ORDER`.")
     ] = (((102.9801, 115.9465, 122.7717),),)
-    PIXEL_STDS: Annotated[tuple[Positive, Positive, Positive], about("What they are then divided by.")] = (1, 1, 1)
+    PIXEL_STDS: Annotated[tuple[Positive, Positive, Positive], about("Divide the pixels, after `PIXEL_MEANS`.")] = (
+        1,
+        1,
+        1,
+    )
     PIXEL_RANGE: Annotated[
         tuple[float, ...],
         about("The levels of a 16-bit or float picture that become 0 and 255. If empty, the training data decides."),
@@ -268,9 +272,9 @@ class Config(Section, frozen=True):
         tuple[tuple[str, str, str, float | tuple[float, float]], ...],
         about("Rows of data set, task, metric and value (or mean and deviation) that an evaluation must meet."),
     ] = ()
-    EXPECTED_RESULTS_ATOL: Annotated[NonNegative, about("A score may be off by this much...")] = 0.005
-    EXPECTED_RESULTS_RTOL: Annotated[NonNegative, about("...plus this share of the value.")] = 0.1
-    EXPECTED_RESULTS_SIGMA_TOL: Annotated[NonNegative, about("Or by this many deviations, where one is given.")] = 4
+    EXPECTED_RESULTS_ATOL: Annotated[NonNegative, about("How far a score may be from its expected value.")] = 0.005
+    EXPECTED_RESULTS_RTOL: Annotated[NonNegative, about("A further tolerance, as a share of the value.")] = 0.1
+    EXPECTED_RESULTS_SIGMA_TOL: Annotated[NonNegative, about("The tolerance in deviations, where one is given.")] = 4
 
     FIT: FitConfig = FitConfig()
     MODEL: ModelConfig = ModelConfig()

@@ -1,1 +1,1 @@
-"""From a COCO json to batches on a device."""
+"""From COCO, YOLO, Pascal VOC or LabelMe annotations to batches on a device."""

@@ -24,7 +24,7 @@ from rcnn_cli.data.loading.transforms import resize_transform
 from rcnn_cli.files.atomic import write_bytes
 from rcnn_cli.inference.batching import batches_by_canvas
 from rcnn_cli.inference.onnx_runner import OnnxRunner
-from rcnn_cli.inference.pictures import NO_PROPOSALS, Runner, detect_in_pictures, takes_several_looks
+from rcnn_cli.inference.per_image import NO_PROPOSALS, Runner, detect_each_image, uses_tiles_or_tta
 from rcnn_cli.inference.results import as_results
 from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.messages import log
@@ -80,9 +80,9 @@ def _detect_share(
     runner: Runner, dataset: Dataset, process_group: ProcessGroup, should_stop: Callable[[], bool]
 ) -> dict[int, tuple[Results, float]] | None:
     config, images, found = runner.config, dataset.images, {}
-    if isinstance(runner, OnnxRunner) or takes_several_looks(config):
+    if isinstance(runner, OnnxRunner) or uses_tiles_or_tta(config):
         share = range(process_group.rank, len(images), process_group.size)
-        total, detections = len(share), _picture_by_picture(runner, dataset, share)
+        total, detections = len(share), _image_by_image(runner, dataset, share)
     else:
         specs = _batch_specs(images.sizes, config, runner.runtime.pixels_at_once)[
             process_group.rank :: process_group.size
@@ -109,7 +109,7 @@ def _in_batches(
             yield from zip((sample.image for sample in spec.samples), some)
 
 
-def _picture_by_picture(
+def _image_by_image(
     runner: Runner, dataset: Dataset, images: range
 ) -> Generator[tuple[int, ImageDetections], None, None]:
     config = runner.config
@@ -118,7 +118,7 @@ def _picture_by_picture(
         proposals = inference_proposals(dataset, image, config) if config.stored_proposals else NO_PROPOSALS
         return decode(dataset, image, config).image, proposals
 
-    yield from zip(images, detect_in_pictures(runner, map(read, images)))
+    yield from zip(images, detect_each_image(runner, map(read, images)))
 
 
 def _batch_specs(original_sizes: Array, config: Config, most_pixels: int) -> list[BatchSpec]:

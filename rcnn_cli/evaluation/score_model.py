@@ -24,7 +24,7 @@ from rcnn_cli.evaluation.options import ScoringOptions
 from rcnn_cli.files.outputs import guard_outputs
 from rcnn_cli.files.paths import expand_home
 from rcnn_cli.inference.onnx_runner import start_onnx
-from rcnn_cli.inference.pictures import shrinking_warning
+from rcnn_cli.inference.per_image import shrinking_warning
 from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.messages import counted, log
 from rcnn_cli.metrics.summary import Scores, unmet_expectations
@@ -32,7 +32,7 @@ from rcnn_cli.model.own_parts import OwnParts
 from rcnn_cli.report.html import METRICS, REPORT, write_report
 from rcnn_cli.report.suspects_csv import SUSPECTS, write_suspects
 from rcnn_cli.runtime.device import Hardware, start_runtime
-from rcnn_cli.weights.load import named_after
+from rcnn_cli.weights.load import with_class_names_from
 from rcnn_cli.weights.load_detector import model_and_config, model_weights
 from rcnn_cli.weights.read import BEST
 from rcnn_cli.weights.types import Weights
@@ -99,7 +99,7 @@ def _for_model(dataset: Dataset, weights: Weights, config: Config, findings: Fin
         options = config.KRCNN
         dataset = dataset.with_skeleton(Skeleton(options.NAMES, options.FLIP_IDX, options.SKELETON), "the model")
     warn_of_detection_limit(dataset, scoring_limit(dataset, config), findings)
-    classes = named_after(weights, dataset, allow_spare=True).classes
+    classes = with_class_names_from(weights, dataset, allow_spare=True).classes
     dataset = labelled_as(dataset, classes.names, "the model", findings)
     dataset = replace(dataset, categories=dataset.categories or tuple(zip(classes.ids, classes.names)))
     listed = dataset.category_ids()

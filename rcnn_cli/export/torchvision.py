@@ -88,7 +88,7 @@ def export_torchvision(model: Detector, classes: Classes, threshold: float, path
     """Write the state dict. Gives the Python that builds a model for it, and the name of each of its labels."""
     config = model.config
     _require_expressible(config)
-    tensors = tensor_layouts.unfold_batch_norms(tensor_layouts.fc6_by_channel(on_host(model.state_dict())), 1e-5)
+    tensors = tensor_layouts.unfold_batch_norms(tensor_layouts.fc6_to_chw(on_host(model.state_dict())), 1e-5)
     labels = ["__background__", *classes.names]
     if config.RETINANET.RETINANET_ON and classes.names[0] in ("class_0", "unused_0"):  # it came from torchvision
         labels = labels[1:]

@@ -7,7 +7,7 @@ from urllib.request import urlopen
 
 from rcnn_cli.files.atomic import atomic_write
 from rcnn_cli.files.paths import cache_folder, expand_home
-from rcnn_cli.messages import InputError, log
+from rcnn_cli.messages import InputError, first_line, log
 from rcnn_cli.progress import Progress
 
 # Detectron's files moved in January 2019, and configs from before then name a bucket that is gone.
@@ -28,7 +28,7 @@ def fetch(source: str) -> Path:
     try:
         return download(source)
     except Exception as error:  # the hub passes on the errors of its HTTP client, which share no base with OSError
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        reason = first_line(error) or type(error).__name__
         page = f" (https://huggingface.co/{name})" if scheme == "hf" else ""
         raise InputError(
             f"Cannot download {source}{page}: {reason}\n"

@@ -79,3 +79,9 @@ def read_json[T](path: Path, schema: type[T], kind: str) -> T:
         raise InputError(f"{path} is nested too deeply to be {kind}.") from error
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
+
+
+def require_known_version(path: Path, found: int, newest: int) -> None:
+    """Refuse a file of ours whose format version is later than the `newest` that this release reads."""
+    if found > newest:
+        raise InputError(f"{path} was written by a later version of rcnn. Upgrade to read it.")

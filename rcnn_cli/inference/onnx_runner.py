@@ -10,13 +10,14 @@ from PIL import Image
 
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Array
+from rcnn_cli.data.loading.transforms import padding_colour
 from rcnn_cli.inference.tiles import placed, reframed
 from rcnn_cli.messages import InputError, counted, first_line, log
 from rcnn_cli.runtime.device import Hardware
 from rcnn_cli.structures import ImageDetections
 
 
-class Frame(NamedTuple):
+class InputShape(NamedTuple):
     """What a graph of fixed shapes takes: so many pictures, of one width and height."""
 
     batch: int
@@ -43,7 +44,7 @@ class OnnxRunner:
         except Exception as error:  # its errors have no other class in common
             raise InputError(f"ONNX Runtime cannot load the model: {first_line(error)}") from error
         shape = self.session.get_inputs()[0].shape
-        self.config, self.frame = config, Frame(shape[0], (shape[2], shape[1])) if len(shape) == 4 else None
+        self.config, self.frame = config, InputShape(shape[0], (shape[2], shape[1])) if len(shape) == 4 else None
         self.batch_size = self.frame.batch if self.frame else 1
         self._has_told_of_fitting = False
 
@@ -79,8 +80,7 @@ class OnnxRunner:
         if not tile and picture.size != size and not self._has_told_of_fitting:
             self._has_told_of_fitting = True
             log.info(f"The ONNX file takes pictures of {size[0]}x{size[1]}. Others are resized to fit, and padded.")
-        mean = self.config.PIXEL_MEANS[0][0][:: -1 if self.config.PIXEL_ORDER == "BGR" else 1]
-        whole = Image.new("RGB", size, tuple(map(round, mean)))
+        whole = Image.new("RGB", size, padding_colour(self.config))
         whole.paste(inner)
         return whole, factor
 

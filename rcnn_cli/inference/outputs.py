@@ -2,7 +2,6 @@
 
 import math
 import operator
-import os
 import re
 import time
 from collections import Counter, deque
@@ -13,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from rcnn_cli.cores import usable_cores
 from rcnn_cli.data.convert.write import Format
 from rcnn_cli.data.formats.coco_results import DETECTIONS
 from rcnn_cli.data.images.decode import HUGE
@@ -94,7 +94,7 @@ class _Work:
         places = [place for place, page in enumerate(job.pages) if not is_video(page.path)]
         sources = sources_of([job.pages[place] for place in places], self.predictor.config.PIXEL_RANGE)
         try:
-            with _in_threads(min(8, max(1, (os.cpu_count() or 1) - 1))) as later:
+            with _in_threads(min(8, max(1, usable_cores() - 1))) as later:
                 for index, source, found in self._predictions(sources, len(places), "image"):
                     place = places[index]
                     done[place] = self._kept(found, job.pages[place], source)

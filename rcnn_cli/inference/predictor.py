@@ -1,6 +1,5 @@
 """`Predictor`, which `rcnn_cli.load` gives and `rcnn predict` also goes through: a detector for any images."""
 
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -14,6 +13,7 @@ from PIL import Image
 from rcnn_cli.config.architectures import score_threshold_key
 from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.merge import Request
+from rcnn_cli.cores import usable_cores
 from rcnn_cli.data.dataset import Array
 from rcnn_cli.data.images.bit_depth import extent_of, flattened_warning, is_flattened
 from rcnn_cli.data.images.decode import DecodedImage, has_pages
@@ -22,7 +22,7 @@ from rcnn_cli.data.loading.examples import Example, unlabelled_example
 from rcnn_cli.data.loading.prefetch import prefetched
 from rcnn_cli.inference.batching import batches_by_canvas
 from rcnn_cli.inference.onnx_runner import OnnxRunner, start_onnx
-from rcnn_cli.inference.pictures import NO_PROPOSALS, Runner, detect_in_pictures, shrinking_warning, takes_several_looks
+from rcnn_cli.inference.per_image import NO_PROPOSALS, Runner, detect_each_image, shrinking_warning, uses_tiles_or_tta
 from rcnn_cli.inference.prediction import Prediction
 from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.inference.sources import Source, copied, decoded, each_source, name_of, path_of
@@ -37,6 +37,16 @@ _MOST_WAITING = 64  # decoded images that wait for others of their size
 _MOST_PREVIEWS, _PREVIEW_SIDE = 32, 1600
 
 _Outcomes = Iterator[tuple[int, Prediction | InputError]]
+_Failures = deque[tuple[int, InputError]]
+
+
+def _among(predictions: _Outcomes, failures: _Failures) -> _Outcomes:
+    """The `predictions`, each followed by the failures that have come up meanwhile."""
+    for prediction in predictions:
+        yield prediction
+        while failures:
+            yield failures.popleft()
+    yield from failures
 
 
 class _Loaded(NamedTuple):
@@ -126,16 +136,20 @@ class Predictor:
     def outcomes(self, sources: Iterable[Source], threshold: float | None) -> _Outcomes:
         """Each source's place, with its prediction or why it has none. In no fixed order, and in bounded memory."""
         runner = self._runner_down_to(threshold)
-        if isinstance(runner, OnnxRunner) or takes_several_looks(self.config):
-            return self._picture_by_picture(sources, runner, threshold)
-        return self._in_batches(sources, runner, threshold)
+        failures = _Failures()  # those that are met while reading ahead
+        if isinstance(runner, OnnxRunner) or uses_tiles_or_tta(self.config):
+            predictions = self._image_by_image(sources, runner, threshold, failures)
+        else:
+            predictions = self._in_batches(sources, runner, threshold, failures)
+        return _among(predictions, failures)
 
-    def _in_batches(self, sources: Iterable[Source], runner: InferenceRunner, threshold: float | None) -> _Outcomes:
+    def _in_batches(
+        self, sources: Iterable[Source], runner: InferenceRunner, threshold: float | None, failures: _Failures
+    ) -> _Outcomes:
         sent: deque[list[_Loaded]] = deque()
-        failures: deque[tuple[int, InputError]] = deque()
 
         def readable() -> Iterator[tuple[_Loaded, Array]]:
-            threads = 1 if runner.runtime.device.type == "cpu" else min(8, os.cpu_count() or 1)
+            threads = 1 if runner.runtime.device.type == "cpu" else min(8, usable_cores())
             for place, loaded in enumerate(prefetched(self._load, enumerate(map(copied, sources)), threads)):
                 if isinstance(loaded, InputError):
                     failures.append((place, loaded))
@@ -153,13 +167,11 @@ class Predictor:
             for loaded, found in zip(sent.popleft(), detections):
                 size = loaded.example.transform.original_size.tolist()
                 yield loaded.place, self._prediction(found, threshold, size, loaded.path or loaded.example.pixels)
-            while failures:
-                yield failures.popleft()
-        yield from failures
 
-    def _picture_by_picture(self, sources: Iterable[Source], runner: Runner, threshold: float | None) -> _Outcomes:
+    def _image_by_image(
+        self, sources: Iterable[Source], runner: Runner, threshold: float | None, failures: _Failures
+    ) -> _Outcomes:
         sent: deque[tuple[int, list[int], Path | Array]] = deque()
-        failures: deque[tuple[int, InputError]] = deque()
 
         def readable() -> Iterator[tuple[Image.Image, Array]]:
             for place, source in enumerate(sources if self.config.is_tiled else map(copied, sources)):
@@ -175,12 +187,9 @@ class Predictor:
                 yield image, NO_PROPOSALS
                 del image  # before the next is decoded
 
-        for found in detect_in_pictures(runner, readable()):
+        for found in detect_each_image(runner, readable()):
             place, size, shown = sent.popleft()
             yield place, self._prediction(found, threshold, size, shown)
-            while failures:
-                yield failures.popleft()
-        yield from failures
 
     def _runner_down_to(self, threshold: float | None) -> Runner:
         """The usual runner, or one whose model also keeps the scores between `threshold` and its own."""

@@ -51,7 +51,7 @@ def views_of(options: ViewsConfig, usual: View) -> Iterator[View]:
             yield from (usual._replace(flipped=flip, stretch=ratio) for flip in flips)
 
 
-class _Shown:
+class _ViewFeatures:
     """One view's features, and the way between its boxes and the image's."""
 
     def __init__(
@@ -85,7 +85,7 @@ class _Shown:
         return torch.stack([self.width - x2, y1, self.width - x1, y2], -1) if self.view.flipped else boxes
 
 
-class InViews:
+class TtaDetector:
     """A model's detections in one image, by the views that its config asks for."""
 
     def __init__(
@@ -93,11 +93,11 @@ class InViews:
     ) -> None:
         self.model, self.test = model, model.config.TEST
         self.given = model, to_device, image, proposals
-        self.usual = _Shown(*self.given, usual)  # the others' features are too large to keep
+        self.usual = _ViewFeatures(*self.given, usual)  # the others' features are too large to keep
 
-    def _shown(self, options: ViewsConfig) -> Iterator[_Shown]:
+    def _shown(self, options: ViewsConfig) -> Iterator[_ViewFeatures]:
         views = views_of(options, self.usual.view)
-        return (self.usual if view == self.usual.view else _Shown(*self.given, view) for view in views)
+        return (self.usual if view == self.usual.view else _ViewFeatures(*self.given, view) for view in views)
 
     def detect(self) -> Detections:
         found = self.model.with_masks_and_keypoints(self.usual.pyramid, self._boxes(), self.usual.batch)

@@ -17,6 +17,7 @@ from rcnn_cli.metrics.error_analysis import Cell, Verdicts
 from rcnn_cli.metrics.intervals import Resampled, draws_of, resample
 from rcnn_cli.metrics.lost_ap import Mistakes, lost_ap, mistakes_of
 from rcnn_cli.metrics.overlaps import overlaps
+from rcnn_cli.metrics.proposal_recall import proposal_recall
 from rcnn_cli.metrics.suspects import Suspects, find_suspects
 
 TASKS: tuple[Task, ...] = ("bbox", "segm", "keypoints")
@@ -174,8 +175,6 @@ def as_proposals(dataset: Dataset, results: Results) -> Ragged:
 
 
 def score_proposals(dataset: Dataset, results: Results, offset: int) -> Scores:
-    from rcnn_cli.metrics.proposal_recall import proposal_recall  # it needs PyTorch, and scoring a file does not
-
     dataset = difficult.with_difficult_as_crowds(dataset)
     figures = {
         "images": len(dataset.images),

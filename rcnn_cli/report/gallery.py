@@ -1,6 +1,5 @@
 """Close-ups of each class's confident false alarms, its misses and its suspect labels."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -9,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from rcnn_cli.cores import usable_cores
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.file_names import without_local_folders
 from rcnn_cli.data.images.decode import HUGE
 from rcnn_cli.data.loading.prefetch import prefetched
 from rcnn_cli.metrics import lost_ap, suspects
 from rcnn_cli.metrics.summary import Analysis
-from rcnn_cli.report.pictures import data_url, picture_of
+from rcnn_cli.report.embedded_images import data_url, picture_of
 
 Record = dict[str, Any]
 Shelf = tuple[int, str]  # a label, and `false`, `missed` or `suspect`
@@ -43,7 +43,7 @@ def galleries(dataset: Dataset, analysis: Analysis) -> dict[Shelf, list[Record]]
     for case in cases:
         of_label = case.object >= 0
         by_image[dataset.objects.images[case.object] if of_label else analysis.results.images[case.detection]] += [case]
-    threads = 1 if dataset.images.sizes.prod(1).max() > HUGE else min(4, os.cpu_count() or 1)
+    threads = 1 if dataset.images.sizes.prod(1).max() > HUGE else min(4, usable_cores())
     made = prefetched(partial(_crops, dataset, analysis), by_image.items(), threads)  # each picture is decoded once
     crops = {case: crop for some in made for case, crop in some}
     shelves = defaultdict(list)

@@ -14,7 +14,7 @@ from rcnn_cli.data.formats.coco_results import SURE_POINT, Results
 from rcnn_cli.data.splits.near_duplicates import resembles, source_names
 from rcnn_cli.metrics.summary import Analysis
 from rcnn_cli.report.drawing import place_labels
-from rcnn_cli.report.pictures import data_url, picture_of
+from rcnn_cli.report.embedded_images import data_url, picture_of
 
 Record = dict[str, Any]
 _SHOWN, _CANDIDATES = 8, 80

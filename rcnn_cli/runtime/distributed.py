@@ -10,7 +10,7 @@ from rcnn_cli.messages import RunError
 
 
 class LostContact(RunError):
-    """Another process has ended. Its own error is the one to show."""
+    """Another process has ended. Its value error is the one to show."""
 
 
 class ProcessGroup(NamedTuple):
@@ -31,15 +31,19 @@ class ProcessGroup(NamedTuple):
         """Replace `tensor` by its sum over the processes."""
         self._exchange(dist.all_reduce, tensor)
 
-    def gather[T](self, own: T) -> list[T]:
+    def barrier(self) -> None:
+        """Wait until every process has come this far."""
+        self.gather(None)
+
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, in order of rank."""
-        everyone = [own] * self.size
-        self._exchange(dist.all_gather_object, everyone, own)
+        everyone = [value] * self.size
+        self._exchange(dist.all_gather_object, everyone, value)
         return everyone
 
-    def broadcast[T](self, own: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Rank 0's value."""
-        parcel = [own]
+        parcel = [value]
         self._exchange(dist.broadcast_object_list, parcel)
         return parcel[0]
 

@@ -37,17 +37,17 @@ def train(prepare: Callable[[], Job | Record], hardware: Hardware, processes: in
     count = min(processes or gpus, job.config.NUM_GPUS)
     hardware = hardware._replace(device=str(device))
     if count == 1:
-        return _take_part(job, hardware, ProcessGroup())
+        return _run_rank(job, hardware, ProcessGroup())
     log.info(f"Training in {count} processes.")
     return run_in_children(partial(_train_in_child, job, hardware._replace(owns_process=True), count), count)
 
 
-def _take_part(job: Job, hardware: Hardware, process_group: ProcessGroup, is_child: bool = False) -> Record | None:
+def _run_rank(job: Job, hardware: Hardware, process_group: ProcessGroup, is_child: bool = False) -> Record | None:
     with StopRequest(answers=not is_child) as stop:
         # Rank 0 goes first, so that the others find its self-test's verdict and all take the same path.
         start = partial(start_for_training, hardware, job.config.TRAIN.BF16_ON_CPU)
         started = start() if process_group.is_main else None
-        process_group.gather(None)
+        process_group.barrier()
         runtime, scoring = started or start()
         return Trainer(job, runtime, scoring, process_group, stop).run()
 
@@ -76,10 +76,10 @@ def _train_under_torchrun(prepare: Callable[[], Job | Record], hardware: Hardwar
         hardware = hardware._replace(device="cuda" if torch.cuda.is_available() else "cpu")
     with _joined(process_group, local_rank, hardware, "env://") as own:
         job = process_group.broadcast(prepare() if process_group.is_main else None)
-        return _take_part(job, own, process_group) if isinstance(job, Job) else job if process_group.is_main else None
+        return _run_rank(job, own, process_group) if isinstance(job, Job) else job if process_group.is_main else None
 
 
 def _train_in_child(job: Job, hardware: Hardware, count: int, rank: int, scratch: Path) -> Record | None:
     process_group = ProcessGroup(rank, count, count)
     with _joined(process_group, rank, hardware, (scratch / "rendezvous").as_uri()) as own:
-        return _take_part(job, own, process_group, is_child=True)
+        return _run_rank(job, own, process_group, is_child=True)

@@ -19,14 +19,14 @@ from rcnn_cli.files.paths import expand_home
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.training.run_folder import Record, RunFolder, Snapshot
-from rcnn_cli.weights.checkpoint import PLACES
+from rcnn_cli.weights.checkpoint import LOCAL_KEYS
 from rcnn_cli.weights.inherit_config import OPTIONAL_HEADS
 from rcnn_cli.weights.load_detector import starting_weights
 from rcnn_cli.weights.types import Tensors, Weights
 
 # What may differ when a run is resumed. Data is compared by its content, so it may have moved.
 _FREE = (
-    *(name for name in PLACES if name != "TRAIN.WEIGHTS"),
+    *(name for name in LOCAL_KEYS if name != "TRAIN.WEIGHTS"),
     *("SOLVER.MAX_ITER", "SOLVER.EPOCHS", "SOLVER.MIN_ITER", "SOLVER.PATIENCE", "TEST.EVAL_PERIOD", "TEST.EVAL_COUNT"),
     *("TRAIN.SNAPSHOT_ITERS", "TRAIN.SNAPSHOT_MINUTES", "TRAIN.BF16_ON_CPU", "DATA_LOADER.NUM_THREADS", "TENSORBOARD"),
 )
@@ -99,10 +99,10 @@ def _changed_weights(config: Config, about: Record) -> list[str]:
     return [f"TRAIN.WEIGHTS {source} no longer holds the weights that it started from"]
 
 
-def with_first_recipe(request: Request, about: Record) -> Request:
-    """`request` as it was meant when the run began, if that was before `finetune` and `finetune_small` left ResNet.
+def with_stored_recipe(request: Request, about: Record) -> Request:
+    """For a run whose record has no `AUGMENT.CROP`, put its stored settings in the place of the shipped recipe.
 
-    The run's own first settings then take the shipped recipe's place, and what the user gives on top is compared.
+    To such a run, `finetune` and `finetune_small` meant a ResNet. What the user gives on top is still compared.
     """
     if "AUGMENT.CROP" in about["asked"] or not (depth := request.recipe_depth()):
         return request
@@ -120,7 +120,7 @@ def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config,
     _refuse([change for name, change in changes.items() if name not in _FREE_WITH_LENGTH], folder)
     _refuse(_changed_weights(stored, about), folder)
 
-    moved = updated(stored, {name: value for name, value in flatten(asked).items() if name in PLACES})
+    moved = updated(stored, {name: value for name, value in flatten(asked).items() if name in LOCAL_KEYS})
     findings = Findings()
     if has_split(about):  # if split.json is lost, the split is recomputed, and the checksums verify it
         data = read_data(moved, findings, read_split(folder.path) if (folder.path / SPLIT).exists() else None)
@@ -129,7 +129,11 @@ def resumed(request: Request, about: Record, folder: RunFolder) -> tuple[Config,
     findings.report()
     prints = fingerprints(data, about)
     differing = {name: was for name, was in about["data"].items() if was != prints[name]}
-    _refuse([f"the {name} data was {was} and is {prints[name]}" for name, was in differing.items()], folder)
+    if changed := [f"the {name} data was {was} and is {prints[name]}" for name, was in differing.items()]:
+        raise InputError(
+            f"{folder.path} holds a run on other data: {first_few(changed)}.\nTo train on the data as it is now, give "
+            f"another folder with -o. Add TRAIN.WEIGHTS {shlex.quote(str(folder.path))} to start from what it learnt."
+        )
 
     asked = request.build({"MODEL.CONVENTIONS": stored.MODEL.CONVENTIONS})  # which the weights may have decided
     fitted = flatten(fit_schedule(asked, len(visits_of(data.train.images.sizes, stored)))) | absolute_data_paths(asked)
@@ -143,7 +147,7 @@ def _changes(request: Request, stored: Config, about: Record, folder: RunFolder)
     first = {name: checked(name, value, str(folder.path)) for name, value in about["asked"].items()}
     made = flatten(stored)
     unread = tuple(section for section, key in OPTIONAL_HEADS.items() if not made[key])  # these can change nothing
-    # A run from before `FIT_LIMITS`, when `MAX_SIZE` did not yet grow with the scale, keeps its stored values.
+    # A run whose record has no `FIT_LIMITS` keeps its stored limits and `MAX_SIZE`.
     free = {*_FREE} if "FIT_LIMITS" in first else {*_FREE, "FIT_LIMITS", *request.implied()}
     return {
         name: f"{name} was {first.get(name, made[name])!r} and is {value!r}"

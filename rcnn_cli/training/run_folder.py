@@ -15,7 +15,7 @@ from rcnn_cli.config.parse import RUN, RUN_CONFIG
 from rcnn_cli.data.splits.of_run import is_run_record
 from rcnn_cli.data.splits.split_file import SPLIT
 from rcnn_cli.files.atomic import write_bytes, write_json
-from rcnn_cli.files.read import read_json
+from rcnn_cli.files.read import read_json, require_known_version
 from rcnn_cli.messages import InputError, log
 from rcnn_cli.report.html import METRICS, REPORT
 from rcnn_cli.report.model_card import MODEL_CARD
@@ -75,9 +75,8 @@ class RunFolder:
                 )
             return None
         about = read_json(self.path / RUN, Record, "a run's record")
-        version = about.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise InputError(f"{self.path} was written by a later version of rcnn. Upgrade to resume it.")
+        if isinstance(version := about.get("format_version"), int):
+            require_known_version(self.path, version, FORMAT_VERSION)
         if not is_run_record(about):
             raise InputError(f"{self.path} has a {RUN} that is not rcnn's, or is damaged. Give another folder with -o.")
         return about

@@ -30,7 +30,7 @@ from rcnn_cli.model.own_parts import NO_OWN_PARTS, OwnParts
 from rcnn_cli.training import resume
 from rcnn_cli.training.run_folder import Record, RunFolder, Snapshot
 from rcnn_cli.weights import resolve_config
-from rcnn_cli.weights.load import load_for_training, named_after
+from rcnn_cli.weights.load import load_for_training, with_class_names_from
 from rcnn_cli.weights.load_detector import starting_weights
 from rcnn_cli.weights.read import BEST
 from rcnn_cli.weights.types import Weights
@@ -66,7 +66,7 @@ class Job(NamedTuple):
 def prepare(request: Request, folder: RunFolder, own: OwnCode) -> Job | Record:
     """The job to run, or the stored result if there is nothing left to do."""
     about = folder.about()
-    request = request if about is None else resume.with_first_recipe(request, about)
+    request = request if about is None else resume.with_stored_recipe(request, about)
     request = request.over_recipe(_unsuited_in_recipe(request.build(), own))
     asked = request.build()
     require_model(asked)
@@ -143,7 +143,7 @@ def _first_state(config: Config, data: Data, weights: Weights | None, own: OwnCo
     if weights is None:
         _require_learnable_body(model)
     else:
-        load_for_training(model, named_after(weights, data.train), data.train.classes)
+        load_for_training(model, with_class_names_from(weights, data.train), data.train.classes)
     return Snapshot({f"model.{name}": tensor for name, tensor in model.state_dict().items()}, {}, {})
 
 

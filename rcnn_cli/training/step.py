@@ -56,13 +56,13 @@ class Step:
         self.scales_loss = runtime.precision == "fp16"  # whose small gradients would otherwise round to 0
         self.loss_scale = self.buffer.new_full((), 1024 if self.scales_loss else 1)
         self.groups_per_microbatch = 1 if runtime.device.type == "cpu" else self.config.NUM_GPUS
-        self.forward_and_backward = runtime.replayed(self._pass, model)
+        self.forward_and_backward = runtime.replayed(self._forward_backward, model)
 
     def __call__(self, batch: Batch | None, iteration: int, flags: ControlFlags = _NO_FLAGS) -> AsyncCopy[Tensor]:
         """Take a step; `batch` is None in a process that has no images. `outcome` reads the result, perhaps later."""
         with self.runtime.active():
             while reason := self._accumulate(batch):
-                self._make_room(batch, reason)
+                self._halve_microbatch(batch, reason)
             for place, flag in zip(self.flags, flags):
                 if flag:
                     place.fill_(1)
@@ -93,7 +93,7 @@ class Step:
             return out_of_memory_or_raise(error)
         return None
 
-    def _pass(self, batch: Batch) -> tuple[Tensor, ...]:
+    def _forward_backward(self, batch: Batch) -> tuple[Tensor, ...]:
         """Forward and backward. This is what a graph holds."""
         share = len(batch.pixels) / self.config.batch_size
         losses = self.model.losses(batch)
@@ -118,7 +118,7 @@ class Step:
         if self.scales_loss:  # halved on overflow, and doubled over a thousand steps without one
             self.loss_scale.mul_(torch.where(norm < torch.inf, 2 ** (1 / 1000), 0.5)).clamp_(max=65536)
 
-    def _make_room(self, batch: Batch | None, reason: str) -> None:
+    def _halve_microbatch(self, batch: Batch | None, reason: str) -> None:
         """Halve the microbatch after memory ran out. That changes the result only by rounding."""
         groups = 0 if batch is None else len(batch.pixels) // self.config.TRAIN.IMS_PER_BATCH
         if min(groups, self.groups_per_microbatch) <= 1:

@@ -68,7 +68,7 @@ class Trainer:
         self.logger = RunLogger(job, runtime, process_group.is_main)
         self.line = job.start.line  # of the last iteration whose outcome is known
         self.lag = int(runtime.device.type == "cuda")  # a GPU is kept this many steps ahead of what is known
-        self.unread: deque[AsyncCopy[Tensor]] = deque()
+        self.pending_steps: deque[AsyncCopy[Tensor]] = deque()
         self.failure: RunError | None = None
         self.overflows = 0
         self.saved_at = time.monotonic()
@@ -104,13 +104,13 @@ class Trainer:
                 is_stopping = self.stop() or self.failure is not None
                 is_due = time.monotonic() - self.saved_at > 60 * train.SNAPSHOT_MINUTES
                 with self._repeatable(iteration):
-                    self.unread.append(self.step(batch, iteration, ControlFlags(stop=is_stopping, save=is_due)))
-                should_stop, should_save = self._read(keep=self.lag)
+                    self.pending_steps.append(self.step(batch, iteration, ControlFlags(stop=is_stopping, save=is_due)))
+                should_stop, should_save = self._log_finished_steps(keep=self.lag)
                 should_stop |= self.process_group.size == 1 and self.stop()
                 should_save |= (iteration + 1) % max(1, train.SNAPSHOT_ITERS // self.config.NUM_GPUS) == 0
                 should_evaluate = self._is_time_to_evaluate(iteration + 1)
                 if should_stop or should_save or should_evaluate:
-                    should_stop |= self._read(keep=0).stop
+                    should_stop |= self._log_finished_steps(keep=0).stop
                     self._save()
                 if should_stop:
                     # A scheduler's signal reaches the loaders too, and their end is then no failure.
@@ -142,24 +142,24 @@ class Trainer:
             with_decoded_copies(train, self.job.folder / ".decoded")
             if config.is_tiled
             else nullcontext(train) as train,
-            closing(load_batches(train, specs, self.job.own.load_example, config, workers)) as host_batch,
+            closing(load_batches(train, specs, self.job.own.load_example, config, workers)) as host_batches,
         ):
             # Should loading fail, these are enough to go on with until everyone has heard, and saved.
-            ahead = deque(islice(host_batch, self.lag + 1))
+            ahead = deque(islice(host_batches, self.lag + 1))
             while ahead:
                 try:
-                    ahead.extend(islice(host_batch, 1))
+                    ahead.extend(islice(host_batches, 1))
                 except RunError as error:
                     self.failure = error
                 with self.runtime.active():
                     batch = retry_after_release(partial(to_device, ahead.popleft()), self.runtime.device)
                 yield batch
 
-    def _read(self, keep: int) -> ControlFlags:
+    def _log_finished_steps(self, keep: int) -> ControlFlags:
         """Log all but the last `keep` steps. Return the flags that any process raised in them."""
         heard = ControlFlags()
-        while len(self.unread) > keep:
-            losses, norm, flags = self.step.outcome(self.unread.popleft())
+        while len(self.pending_steps) > keep:
+            losses, norm, flags = self.step.outcome(self.pending_steps.popleft())
             self.overflows = 0 if math.isfinite(norm) else self.overflows + 1
             if not math.isfinite(sum(losses.values())) or self.overflows > _MOST_OVERFLOWS * self.step.scales_loss:
                 raise divergence(self.job, self.sampler(self.done), self.done, losses, self.runtime)

@@ -12,12 +12,13 @@ from safetensors.torch import load, save
 from rcnn_cli.config.merge import settings_of
 from rcnn_cli.config.schema import Config
 from rcnn_cli.files.atomic import write_bytes
+from rcnn_cli.files.read import require_known_version
 from rcnn_cli.messages import InputError
 from rcnn_cli.weights.types import Classes, Tensors
 
 FORMAT_VERSION = 1
 # Weights get passed around, so they do not say where things lie on their maker's machine. The run's config.yaml does.
-PLACES = (
+LOCAL_KEYS = (
     *(f"{section}.{key}" for section in ("TRAIN", "TEST") for key in ("DATASETS", "WEIGHTS", "PROPOSAL_FILES")),
     *("DATA_ROOT", "IMAGE_DIR", "EXIF", "OUTPUT_DIR", "ROOT_DIR", "DOWNLOAD_CACHE"),
     *("EXPECTED_RESULTS", "EXPECTED_RESULTS_EMAIL"),
@@ -34,7 +35,7 @@ def on_host(tensors: Tensors) -> Tensors:
 
 def describe(config: Config, classes: Classes, own_parts: dict[str, str] | None = None) -> dict[str, Any]:
     """What a file records of its model."""
-    settings = {name: value for name, value in settings_of(config).items() if name not in PLACES}
+    settings = {name: value for name, value in settings_of(config).items() if name not in LOCAL_KEYS}
     record = {"config": settings, "classes": classes.names, "category_ids": classes.ids}
     return record | ({"own_parts": own_parts} if own_parts else {})
 
@@ -52,17 +53,12 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         record = json.loads((header.get("__metadata__") or {}).get("rcnn", "{}"))
         if record:
-            require_known_version(path, record)
+            require_known_version(path, record["format_version"], FORMAT_VERSION)
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedFile(f"{path} is cut off or damaged: {error}.") from error
     if record and record.get("checksum") not in (None, _checksum(tensors)):
         raise DamagedFile(f"{path} is damaged: its tensors do not match its checksum.")
     return tensors, record
-
-
-def require_known_version(path: Path, record: dict[str, Any]) -> None:
-    if record["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a later version of rcnn. Upgrade to read it.")
 
 
 class DamagedFile(InputError):

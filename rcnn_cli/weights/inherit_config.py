@@ -39,7 +39,7 @@ def is_of_network(name: str) -> bool:
     return name.startswith(NETWORK_SECTIONS) and name not in OF_TESTING
 
 
-def brought_by(weights: Weights, request: Request) -> Settings:
+def inherited_settings(weights: Weights, request: Request) -> Settings:
     """Return the architecture settings that `weights` contribute: all of them, unless the user has chosen a network.
 
     In that case only the layer widths are inherited, since no other widths would fit the tensors. A body of timm's

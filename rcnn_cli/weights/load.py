@@ -158,7 +158,7 @@ def _advice(weights: Weights, misfits: list[str]) -> str:
     return "Give the config that it was trained with, with --cfg."
 
 
-def named_after(weights: Weights, dataset: Dataset, allow_spare: bool = False) -> Weights:
+def with_class_names_from(weights: Weights, dataset: Dataset, allow_spare: bool = False) -> Weights:
     """Weights that do not know their classes, with those of `dataset` if their maker would have numbered them so."""
     classes = weights.classes
     if classes.are_known:

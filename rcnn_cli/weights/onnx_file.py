@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from rcnn_cli.files.read import require_known_version
 from rcnn_cli.messages import InputError
-from rcnn_cli.weights.checkpoint import require_known_version
+from rcnn_cli.weights.checkpoint import FORMAT_VERSION
 
 
 def require_onnx(purpose: str) -> None:
@@ -29,6 +30,6 @@ def read_onnx(path: Path) -> tuple[bytes, dict[str, Any]]:
     except (DecodeError, ValueError) as error:
         raise InputError(f"{path} is cut off or damaged, or is no ONNX file.") from error
     if not isinstance(record, dict) or "format_version" not in record:
-        raise InputError(f"{path} does not describe its model as `rcnn export` now does. Export it from its weights.")
-    require_known_version(path, record)
+        raise InputError(f"{path} has no record of its model. Make it again from the weights, with `rcnn export`.")
+    require_known_version(path, record["format_version"], FORMAT_VERSION)
     return content, record

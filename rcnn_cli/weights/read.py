@@ -11,7 +11,7 @@ from rcnn_cli.files.downloads import fetch
 from rcnn_cli.files.safe_pickle import read_pickle
 from rcnn_cli.files.torch_files import read_torch
 from rcnn_cli.messages import InputError, first_few, log
-from rcnn_cli.weights.checkpoint import PLACES, read_tensors
+from rcnn_cli.weights.checkpoint import LOCAL_KEYS, read_tensors
 from rcnn_cli.weights.convert.importers import imported
 from rcnn_cli.weights.convert.timm import from_timm, timm_name_of
 from rcnn_cli.weights.convert.unwrap import unwrapped
@@ -87,7 +87,7 @@ def _ours(source: str, path: Path, tensors: Tensors, record: dict[str, Any]) -> 
     beside = folder / RUN_CONFIG
     if beside.is_file() and (folder / RUN).is_file():
         of_run = settings_of(build(*read_layers(str(beside))))
-        layers.append({name: of_run[name] for name in PLACES})
+        layers.append({name: of_run[name] for name in LOCAL_KEYS})
     implied_settings = {name: record["config"][name] for name in PREPROCESSING_KEYS + OUTPUT_KEYS}
     classes = Classes(tuple(record["classes"]), tuple(record["category_ids"]), record.get("classes_are_known", True))
     return Weights(

@@ -9,11 +9,18 @@ from rcnn_cli.data.formats.coco import key
 from rcnn_cli.data.loading.sampler import visits_of
 from rcnn_cli.data.sources.locate import absolute_data_paths
 from rcnn_cli.messages import InputError, first_few, log
-from rcnn_cli.weights.checkpoint import PLACES
-from rcnn_cli.weights.inherit_config import KIND, OF_SKELETON, OF_TESTING, OPTIONAL_HEADS, brought_by, is_of_network
+from rcnn_cli.weights.checkpoint import LOCAL_KEYS
+from rcnn_cli.weights.inherit_config import (
+    KIND,
+    OF_SKELETON,
+    OF_TESTING,
+    OPTIONAL_HEADS,
+    inherited_settings,
+    is_of_network,
+)
 from rcnn_cli.weights.types import PREPROCESSING_KEYS, Classes, Weights
 
-_NOT_OF_SCORES = (*PLACES, "TEST.EVAL_PERIOD", "TEST.EVAL_COUNT")
+_NOT_OF_SCORES = (*LOCAL_KEYS, "TEST.EVAL_PERIOD", "TEST.EVAL_COUNT")
 
 
 def with_weights(request: Request, weights: Weights | None) -> Config:
@@ -32,7 +39,7 @@ def with_weights(request: Request, weights: Weights | None) -> Config:
             for name, value in implied_settings.items()
             if not (name in PREPROCESSING_KEYS and request.in_files(name))
         }
-    implied_settings = brought_by(weights, request) | implied_settings
+    implied_settings = inherited_settings(weights, request) | implied_settings
     config = request.build(implied_settings)
     before, after = flatten(asked), flatten(config)
     if changed := [f"{name} {_bare(after[name])}" for name in implied_settings if before[name] != after[name]]:
@@ -98,7 +105,7 @@ def for_inference(request: Request, weights: Weights) -> Config:
 
 def _as_exported(request: Request, weights: Weights) -> Config:
     """An ONNX file has every setting built in, so a request may only say where the data lies."""
-    layers, of_data = (*request.files, request.cli_overrides), (*PLACES, "SKIP_MISSING_IMAGES")
+    layers, of_data = (*request.files, request.cli_overrides), (*LOCAL_KEYS, "SKIP_MISSING_IMAGES")
     config = build(*weights.config, *({name: layer[name] for name in of_data if name in layer} for layer in layers))
     settings = flatten(config)
     if fixed := [name for name, value in request.cli_overrides.items() if settings.get(name, value) != value]:

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from rcnn_cli import load
 from rcnn_cli.data.loading.examples import unlabelled_example
 from rcnn_cli.export.onnx import write
-from rcnn_cli.inference.onnx_runner import Frame
+from rcnn_cli.inference.onnx_runner import InputShape
 from rcnn_cli.messages import RunError
 from rcnn_cli.ops.pyramid import Pyramid
 from rcnn_cli.ops.roi_align import roi_align, roi_windows
@@ -116,7 +116,7 @@ def test_the_onnx_graph_feeds_the_network_as_we_do(conventions):
         assert_allclose(geometry, np.array(batch[1:4]), rtol=1e-6)
         assert np.abs(pixels - batch.pixels.numpy()).mean() < 0.005  # a rare pixel rounds the other way
     pictures = [photograph(301, 257), photograph(301, 257).rotate(180)]
-    fixed = preprocess.preprocessing_graph(config, 10, Frame(2, (301, 257))).SerializeToString()
+    fixed = preprocess.preprocessing_graph(config, 10, InputShape(2, (301, 257))).SerializeToString()
     pixels, *geometry = runtime.InferenceSession(fixed).run(None, {"image": np.stack(pictures)})
     batch = batch_of(config, [unlabelled_example(picture, config) for picture in pictures])
     assert_allclose(geometry, np.array(batch[1:4]), rtol=1e-6)

@@ -9,7 +9,7 @@ from torchvision.ops import batched_nms
 
 from rcnn_cli import InputError, load
 from rcnn_cli.data.loading.examples import SampleSpec, example_of
-from rcnn_cli.inference.pictures import detect_in_picture
+from rcnn_cli.inference.per_image import detect_one_image
 from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.model.build import build_detector
 from rcnn_cli.runtime.device import Runtime
@@ -68,7 +68,7 @@ def test_boxes(scores_by, boxes_by):
     boxes, scores = merge[boxes_by](boxes), merge[scores_by](scores)
     rows, classes = (scores > 0.2).nonzero().T
     kept = batched_nms(boxes[rows, classes], scores[rows, classes], classes, 0.5)[:8]
-    found = detect_in_picture(runner, PICTURE, stored.numpy())
+    found = detect_one_image(runner, PICTURE, stored.numpy())
     assert_close(torch.tensor(found.boxes), boxes[rows, classes][kept], atol=1e-2, rtol=0)
     assert_close(torch.tensor(found.scores), scores[rows, classes][kept], atol=1e-4, rtol=0)
 
@@ -76,7 +76,7 @@ def test_boxes(scores_by, boxes_by):
 @pytest.mark.parametrize("heuristic", ["SOFT_AVG", "SOFT_MAX", "LOGIT_AVG"])
 def test_masks(heuristic):
     model, runner = model_with("MASK", MASKS, HEUR=heuristic)
-    found, masks = detect_in_picture(runner, PICTURE), []
+    found, masks = detect_one_image(runner, PICTURE), []
     for _, flip, _, pyramid, rois, _ in plainly(model, torch.tensor(found.boxes)):
         mask = model.mask_head(pyramid, rois, torch.tensor(found.labels)[None], torch.ones(1, 8, dtype=bool))[
             0
@@ -89,7 +89,7 @@ def test_masks(heuristic):
 
 @pytest.mark.parametrize(("heuristic", "by_size"), [("HM_AVG", True), ("HM_MAX", True), ("HM_AVG", False)])
 def test_keypoints(heuristic, by_size):
-    boxes = detect_in_picture(model_with("KPS", KEYPOINTS)[1], PICTURE).boxes
+    boxes = detect_one_image(model_with("KPS", KEYPOINTS)[1], PICTURE).boxes
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
     model, runner = model_with("KPS", KEYPOINTS, HEUR=heuristic, SCALE_SIZE_DEP=by_size, AREA_TH=int(areas.mean()))
     by_object, valid = [[] for _ in boxes], torch.ones(1, 8, dtype=bool)
@@ -103,7 +103,7 @@ def test_keypoints(heuristic, by_size):
     )
     detections = Detections(torch.tensor(boxes)[None], None, None, valid, None, {})
     expected = model.keypoint_head.points(merged[None], detections, views[0][2])[0]
-    assert_close(torch.tensor(detect_in_picture(runner, PICTURE).extras["keypoints"]), expected, atol=1e-3, rtol=0)
+    assert_close(torch.tensor(detect_one_image(runner, PICTURE).extras["keypoints"]), expected, atol=1e-3, rtol=0)
 
 
 def test_what_cannot_be_merged_is_refused():

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from PIL import Image
 
+from rcnn_cli.cores import usable_cores
 from rcnn_cli.data.dataset import THUMBNAIL
 from rcnn_cli.data.images.decode import JPEG_SUFFIXES, DecodedImage, ImageError, ImageTooLarge, has_pages, read_image
 from rcnn_cli.files.atomic import write_bytes
@@ -46,7 +47,7 @@ def probe_all(paths: Sequence[bytes], annotation_file: str) -> list[Probe]:
     stale = [key for key in paths if key not in known or known[key].fault or known[key].stamp != _stamp(key)]
     # Pillow decodes without holding the interpreter's lock, so threads are enough.
     with (
-        ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool,
+        ThreadPoolExecutor(min(16, usable_cores())) as pool,
         Progress("checking", len(stale), "image") as progress,
     ):
         for start in range(0, len(stale), _AT_ONCE):

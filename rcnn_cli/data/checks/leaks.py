@@ -75,17 +75,17 @@ def compare_classes(annotated: Dataset, train: Dataset, val: Dataset, findings: 
 
     `annotated` is the training files as they were read, and `train` is the part of them that is trained on.
     """
-    trained_positive, scored = _with_objects(train), _with_objects(val)
-    unlearnt = sorted(scored.intersection(train.classes) - trained_positive)
+    train_classes, val_classes = _with_objects(train), _with_objects(val)
+    unlearnt = sorted(val_classes.intersection(train.classes) - train_classes)
     what = "annotated only in the validation data"
     findings.group("warning", train.source, unlearnt, "class", what, "They cannot be learnt.")
     only_crowds = sorted(set(annotated.annotated_classes()) - _with_objects(annotated))
     fix = "They cannot be learnt. If those are single objects, set their `iscrowd` to 0."
     findings.group("warning", train.source, only_crowds, "class", "annotated only as crowds", fix)
-    if scored:
+    if val_classes:
         what, outcome = "with no object to validate on", "They have no score, and no say in which weights are best."
         findings.group(
-            "note" if held_out else "warning", val.source, sorted(trained_positive - scored), "class", what, outcome
+            "note" if held_out else "warning", val.source, sorted(train_classes - val_classes), "class", what, outcome
         )
 
 

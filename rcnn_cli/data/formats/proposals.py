@@ -12,6 +12,7 @@ from rcnn_cli.data.dataset import Array, Dataset, Id, Ragged
 from rcnn_cli.data.formats.coco import key, look_up
 from rcnn_cli.files.atomic import atomic_write
 from rcnn_cli.files.downloads import fetch
+from rcnn_cli.files.read import require_known_version
 from rcnn_cli.files.safe_pickle import read_pickle
 from rcnn_cli.messages import InputError, counted, first_few
 
@@ -64,8 +65,7 @@ def with_proposals(dataset: Dataset, source: str) -> Dataset:
 def _ours(path: Path) -> _Stored:
     with np.load(path, allow_pickle=False) as arrays:
         about = json.loads(arrays["about"].tobytes())
-        if about["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a later version of rcnn. Upgrade to read it.")
+        require_known_version(path, about["format_version"], FORMAT_VERSION)
         return _Stored(about["ids"], about["names"], Ragged.of(arrays["boxes"].reshape(-1, 4), arrays["counts"]))
 
 

@@ -14,7 +14,7 @@ from rcnn_cli.config.schema import AugmentConfig, Config
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.loading.examples import ROW_FIELDS, Example, Load, SampleSpec
 from rcnn_cli.data.loading.regions import AROUND_AN_OBJECT, crop_start, draw_region, inside
-from rcnn_cli.data.loading.transforms import Transform, tile_zoom, window_size
+from rcnn_cli.data.loading.transforms import Transform, padding_colour, tile_zoom, window_size
 
 _LARGEST_OBJECT = 0.8  # of the window; a tile with a larger one is shown from further away
 _MOST_HUE_SHIFT = 0.05  # of the colour wheel, at an AUGMENT.COLOUR of 1
@@ -157,8 +157,7 @@ def _recoloured(image: Image.Image, strength: float, rng: np.random.Generator) -
 
 def _joined(pieces: list[_Piece], cells: list[Array], config: Config) -> Example:
     size = np.max([cell[:2] + piece.image.size for piece, cell in zip(pieces, cells)], 0)
-    mean = np.round(config.PIXEL_MEANS[0][0][:: -1 if config.PIXEL_ORDER == "BGR" else 1]).clip(0, 255)
-    whole = Image.new("RGB", size.tolist(), tuple(mean.astype(int).tolist()))  # what padding is, once normalised
+    whole = Image.new("RGB", size.tolist(), padding_colour(config))
     for piece, cell in zip(pieces, cells):
         whole.paste(piece.image, cell[:2].tolist())
     examples = [piece.example for piece in pieces]

@@ -17,6 +17,7 @@ import torch
 from torch.utils import data
 
 from rcnn_cli.config.schema import Config
+from rcnn_cli.cores import usable_cores
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.loading.collate import HostBatch, collate
 from rcnn_cli.data.loading.examples import Load
@@ -137,8 +138,7 @@ def _start_worker(_: int) -> None:
 
 def worker_count(config: Config, device: torch.device, processes: int = 1) -> int:
     """A GPU takes as many images as the cores can decode. A model on the CPU needs those cores itself."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     most = config.DATA_LOADER.NUM_THREADS
     if most < 0:
         most = 4 if device.type == "cpu" else 16
-    return max(0, min(most, cores // processes - 1))
+    return max(0, min(most, usable_cores() // processes - 1))

@@ -93,3 +93,9 @@ def window_size(original_size: Array, short_side: int | Array, config: Config) -
 def padded(size: Array, multiple: int) -> Array:
     rounded_up: Array = -(-size // multiple) * multiple
     return rounded_up
+
+
+def padding_colour(config: Config) -> tuple[int, ...]:
+    """The RGB colour that normalising turns into zeros, which is what the network takes for padding."""
+    means = config.PIXEL_MEANS[0][0][:: -1 if config.PIXEL_ORDER == "BGR" else 1]
+    return tuple(min(255, max(0, round(mean))) for mean in means)

@@ -48,7 +48,7 @@ def own_code_of_run(source: str | None) -> dict[str, str]:
 def has_split(about: Record) -> bool:
     """Return True if the run stored its split.
 
-    The first release stored only checksums, and chose its validation images anew each time.
+    A run without one has only checksums, and its split is worked out again.
     """
     return "split" in about
 

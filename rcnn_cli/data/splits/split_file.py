@@ -9,8 +9,7 @@ import numpy as np
 from rcnn_cli.data.dataset import Array, Dataset, Images
 from rcnn_cli.data.file_names import path_parts
 from rcnn_cli.files.atomic import write_bytes
-from rcnn_cli.files.read import read_json
-from rcnn_cli.messages import InputError
+from rcnn_cli.files.read import read_json, require_known_version
 
 SPLIT = "split.json"
 FORMAT_VERSION = 1
@@ -66,8 +65,7 @@ class Split(msgspec.Struct, frozen=True):
 
 def read_split(folder: Path) -> Split:
     split = read_json(folder / SPLIT, Split, "a run's split")
-    if split.format_version > FORMAT_VERSION:
-        raise InputError(f"{folder / SPLIT} was written by a later version of rcnn. Upgrade to read it.")
+    require_known_version(folder / SPLIT, split.format_version, FORMAT_VERSION)
     return split
 
 

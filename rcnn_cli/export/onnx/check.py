@@ -9,7 +9,7 @@ from onnxruntime import InferenceSession
 from PIL import Image
 
 from rcnn_cli.export.onnx.preprocess import preprocessing_graph
-from rcnn_cli.inference.onnx_runner import Frame, OnnxRunner
+from rcnn_cli.inference.onnx_runner import InputShape, OnnxRunner
 from rcnn_cli.inference.runner import THRESHOLD, InferenceRunner
 from rcnn_cli.messages import RunError
 from rcnn_cli.model.detector import Detector
@@ -29,7 +29,7 @@ STRICT, OF_HALF = Tolerance(0.5, 5e-3, 0.8), Tolerance(2, 2e-2, 0.5)
 
 
 def largest_errors(
-    graph: onnx.ModelProto, model: Detector, frame: Frame | None, tolerance: Tolerance
+    graph: onnx.ModelProto, model: Detector, frame: InputShape | None, tolerance: Tolerance
 ) -> tuple[float, float]:
     """Of boxes and of scores. A trained model sees nothing in made-up images, so both get a score threshold of 0."""
     unfiltered = onnx.ModelProto()

@@ -16,7 +16,7 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.loading.transforms import padded, resize_transform
 from rcnn_cli.export.onnx.kernels import TRANSLATIONS, onnx_kernels
 from rcnn_cli.export.onnx.preprocess import NETWORK_INPUTS, OPSET, preprocessing_graph
-from rcnn_cli.inference.onnx_runner import Frame, output_names
+from rcnn_cli.inference.onnx_runner import InputShape, output_names
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.structures import Batch
 
@@ -39,7 +39,7 @@ class _Network(nn.Module):
         return tuple(each[0].index_select(0, real) for each in outputs)
 
 
-def onnx_model(model: Detector, frame: Frame | None, dtype: torch.dtype) -> onnx.ModelProto:
+def onnx_model(model: Detector, frame: InputShape | None, dtype: torch.dtype) -> onnx.ModelProto:
     """With no `frame`, the graph takes one picture of any size, and gives as many detections as it finds."""
     for chatty in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
@@ -61,7 +61,7 @@ def onnx_model(model: Detector, frame: Frame | None, dtype: torch.dtype) -> onnx
     return onnx.compose.merge_models(feeding, network, joints, outputs=names, name="detector", producer_name="rcnn")
 
 
-def _traced(network: _Network, config: Config, frame: Frame | None) -> torch.export.ExportedProgram:
+def _traced(network: _Network, config: Config, frame: InputShape | None) -> torch.export.ExportedProgram:
     step, test = config.pad_multiple, config.TEST
     if frame:
         size = resize_transform(np.array(frame.size), test.SCALE, test.MAX_SIZE, config.conventions.resize).size

@@ -9,7 +9,7 @@ from string import Template
 import onnx
 
 from rcnn_cli.config.schema import Config
-from rcnn_cli.inference.onnx_runner import Frame
+from rcnn_cli.inference.onnx_runner import InputShape
 
 OPSET = 20  # the first with GELU as one operator; OpenCV crashes on its spelt-out form
 NETWORK_INPUTS = ["pixels", "sizes", "own_sizes", "scales"]
@@ -150,7 +150,7 @@ _PREPROCESSING = """
 """
 
 
-def preprocessing_graph(config: Config, ir_version: int, frame: Frame | None = None) -> onnx.ModelProto:
+def preprocessing_graph(config: Config, ir_version: int, frame: InputShape | None = None) -> onnx.ModelProto:
     """From `image` to the `NETWORK_INPUTS`. With no `frame`, it takes one picture of any size."""
     rule, batch = config.conventions.resize, frame.batch if frame else 1
     is_pillows = rule == "eight_bit"

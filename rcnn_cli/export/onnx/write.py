@@ -11,7 +11,7 @@ from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.loading.transforms import tile_zoom
 from rcnn_cli.files.atomic import write_bytes
-from rcnn_cli.inference.onnx_runner import Frame, output_names
+from rcnn_cli.inference.onnx_runner import InputShape, output_names
 from rcnn_cli.inference.tiles import OVERLAP
 from rcnn_cli.inference.views import uses_views
 from rcnn_cli.messages import InputError, log
@@ -30,7 +30,7 @@ class OnnxOptions(NamedTuple):
     batch: int | None = None
     precision: str = "fp32"
 
-    def frame(self, config: Config) -> Frame | None:
+    def frame(self, config: Config) -> InputShape | None:
         """What a graph of fixed shapes would take, or None for one that takes any picture."""
         if self.size is None and self.batch is None:
             return None
@@ -44,7 +44,7 @@ class OnnxOptions(NamedTuple):
             )
         if (self.batch or 1) * size[0] * size[1] > _MOST_INPUT_PIXELS:
             raise InputError(f"--size and --batch come to over {_MOST_INPUT_PIXELS:,} pixels, which is the limit.")
-        return Frame(self.batch or 1, size)
+        return InputShape(self.batch or 1, size)
 
 
 def require_exportable(model: Detector) -> None:
@@ -58,7 +58,7 @@ def require_exportable(model: Detector) -> None:
 
 
 def write_onnx(
-    model: Detector, weights: Weights, path: Path, frame: Frame | None, precision: str, train: Dataset | None
+    model: Detector, weights: Weights, path: Path, frame: InputShape | None, precision: str, train: Dataset | None
 ) -> dict[str, Any]:
     """Return what `rcnn export --json` says of the file. int8 is calibrated on `train`."""
     from rcnn_cli.export.onnx import check, int8, network  # these need the `onnx` extra
@@ -108,7 +108,7 @@ def _for_one_tile(config: Config) -> Config:
     return updated(config, {"TEST.SCALE": side, "TEST.MAX_SIZE": side, "TILE": 0})
 
 
-def _metadata(config: Config, classes: Classes, threshold: float, frame: Frame | None) -> dict[str, str]:
+def _metadata(config: Config, classes: Classes, threshold: float, frame: InputShape | None) -> dict[str, str]:
     """What someone else's program needs to know."""
     shape = list(frame.shape) if frame else f"[height, width, {'1 or 3' if config.PIXEL_RANGE else 3}]"
     image = f"float32 {shape} with the file's own levels" if config.PIXEL_RANGE else f"uint8 RGB {shape}"
@@ -123,7 +123,7 @@ def _metadata(config: Config, classes: Classes, threshold: float, frame: Frame |
     return written | {"image": image if frame else f"{image}, of any height and width"}
 
 
-def _python(config: Config, frame: Frame | None, threshold: float, path: Path) -> str:
+def _python(config: Config, frame: InputShape | None, threshold: float, path: Path) -> str:
     if config.PIXEL_RANGE:
         image = 'numpy.atleast_3d(numpy.asarray(PIL.Image.open("photo.png"), "float32"))'
     else:

@@ -10,7 +10,7 @@ import yaml
 from rcnn_cli.config.keys import SECTIONS, Settings, checked
 from rcnn_cli.config.parse import MAX_YAML_BYTES, parsed
 from rcnn_cli.messages import InputError
-from rcnn_cli.weights.checkpoint import PLACES
+from rcnn_cli.weights.checkpoint import LOCAL_KEYS
 from rcnn_cli.weights.types import NETWORK_SECTIONS
 
 
@@ -46,7 +46,7 @@ def saved_settings(text: object) -> Settings:
         return {}
     settings: Settings = {"MODEL.BBOX_REG_WEIGHTS": (1.0, 1.0, 1.0, 1.0)}  # what models from before that key used
     for name, value in _leaves(tree, ""):
-        if name.startswith((*NETWORK_SECTIONS, "TEST.", "PIXEL_MEANS")) and name not in PLACES:
+        if name.startswith((*NETWORK_SECTIONS, "TEST.", "PIXEL_MEANS")) and name not in LOCAL_KEYS:
             with suppress(InputError):
                 settings[name] = checked(name, value, "")
     return settings

@@ -106,7 +106,7 @@ def _from_torchvision(source: str, theirs: Tensors, epsilon: float) -> Weights:
 
 def _ours(theirs: Tensors, table: key_maps.Table, epsilon: float = _EPSILON) -> Tensors:
     weights = {name: tensor for name, tensor in theirs.items() if not _NOT_WEIGHTS.fullmatch(name)}
-    return tensor_layouts.fc6_by_place(tensor_layouts.fold_batch_norms(tensor_layouts.renamed(weights, table), epsilon))
+    return tensor_layouts.fc6_to_hwc(tensor_layouts.fold_batch_norms(tensor_layouts.renamed(weights, table), epsilon))
 
 
 def _torch_detector(tensors: Tensors, samples: int) -> Settings:

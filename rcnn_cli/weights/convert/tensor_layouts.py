@@ -73,12 +73,12 @@ def unfold_batch_norms(tensors: Tensors, epsilon: float) -> Tensors:
     return unfolded
 
 
-def fc6_by_place(tensors: Tensors) -> Tensors:
+def fc6_to_hwc(tensors: Tensors) -> Tensors:
     """Reorder the inputs of `fc6` from (C, H, W), as other tools flatten a pooled RoI, to our (H, W, C)."""
     return _swap_fc6(tensors, (pooled_channels(tensors), -1)) if _FC6 in tensors else tensors
 
 
-def fc6_by_channel(tensors: Tensors) -> Tensors:
+def fc6_to_chw(tensors: Tensors) -> Tensors:
     return _swap_fc6(tensors, (-1, pooled_channels(tensors))) if _FC6 in tensors else tensors
 
 

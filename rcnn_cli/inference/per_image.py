@@ -18,7 +18,7 @@ from rcnn_cli.inference.batching import batches_by_canvas
 from rcnn_cli.inference.onnx_runner import OnnxRunner
 from rcnn_cli.inference.runner import TOO_LARGE, InferenceRunner
 from rcnn_cli.inference.tiles import merged, placed, tiles_of
-from rcnn_cli.inference.views import InViews, View, uses_views
+from rcnn_cli.inference.views import TtaDetector, View, uses_views
 from rcnn_cli.model.faster_rcnn import FasterRcnn
 from rcnn_cli.progress import Progress
 from rcnn_cli.runtime.async_copy import AsyncCopy
@@ -31,7 +31,7 @@ _MANY_TILES = 32  # with fewer, the count of pictures shows enough progress
 _FAR_LARGER = 2  # times the side of the pictures that the model learnt from
 
 
-def takes_several_looks(config: Config) -> bool:
+def uses_tiles_or_tta(config: Config) -> bool:
     return config.is_tiled or uses_views(config)
 
 
@@ -47,14 +47,14 @@ def shrinking_warning(name: str, size: Array, config: Config) -> str | None:
     )
 
 
-def detect_in_pictures(runner: Runner, pictures: Iterable[tuple[Image.Image, Array]]) -> Iterator[ImageDetections]:
+def detect_each_image(runner: Runner, pictures: Iterable[tuple[Image.Image, Array]]) -> Iterator[ImageDetections]:
     """Each comes with its stored proposals. One that is cut into tiles can take a gigabyte, so none is taken ahead."""
     if isinstance(runner, OnnxRunner) and not runner.config.is_tiled:
         return runner(picture for picture, _ in pictures)
-    return starmap(partial(detect_in_picture, runner), pictures)
+    return starmap(partial(detect_one_image, runner), pictures)
 
 
-def detect_in_picture(runner: Runner, picture: Image.Image, proposals: Array = NO_PROPOSALS) -> ImageDetections:
+def detect_one_image(runner: Runner, picture: Image.Image, proposals: Array = NO_PROPOSALS) -> ImageDetections:
     config = runner.config
     usual = View(config.TEST.SCALE, config.TEST.MAX_SIZE)
     if not config.is_tiled:
@@ -87,7 +87,7 @@ def _detect_each(
     if uses_views(config) and isinstance(model, FasterRcnn):
         for image in images:
             with runner.runtime.active(), torch.no_grad(), advising_on_oom(TOO_LARGE):
-                found = AsyncCopy(InViews(model, runner.to_device, image, proposals, view).detect())
+                found = AsyncCopy(TtaDetector(model, runner.to_device, image, proposals, view).detect())
             yield from found.read().by_image()
         return
     sample = SampleSpec(0, view.short_side, view.max_side)
