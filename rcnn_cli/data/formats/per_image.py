@@ -24,6 +24,7 @@ class Shape(Struct, gc=False):
     area: float | None = None  # if not the box's
     keypoints: list[float] | None = None
     is_difficult: bool = False
+    rotation: float = 0  # CVAT's, in degrees about the box's centre
 
 
 class Sheet(Struct, gc=False):
@@ -57,6 +58,7 @@ def records_of(sheets: Sequence[Sheet], categories: list[CocoCategory]) -> Recor
             iscrowd=shape.is_difficult or None,
             is_difficult=1 if shape.is_difficult else None,
             segmentation=_raw(shape.mask),
+            attributes=_raw(shape.rotation and {"rotation": shape.rotation}),
             keypoints=_raw(shape.keypoints),
         )
         for id, sheet in enumerate(sheets, 1)

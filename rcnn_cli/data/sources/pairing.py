@@ -1,5 +1,6 @@
 """Finding the picture that each label file is for, where the format has no rule for it."""
 
+import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -22,21 +23,23 @@ def pair_up(
     """Map label files to their pictures. `labels` gives the picture's name as each file states it, or empty text.
 
     A picture that is named as the label file comes before the stated one, since files get renamed and their contents
-    do not. Of several, the nearest in the tree is taken.
+    do not. Of several, the one that the stated path leads to is taken, as in LabelMe, or else the nearest in the tree.
     """
     named = defaultdict(list)
     for picture in pictures:
         named[_key(picture)].append(picture)
+    by_path = {_plain(picture): picture for picture in pictures}
     nearness = cache(partial(_nearness, root))
     claims: dict[str, tuple[Closeness, str]] = {}
     unclear, contradicted = [], []
     for label, stated in labels.items():
         name = "".join(path_parts(stated)[-1:]) if stated else ""
+        meant = by_path.get(_plain(os.path.join(tree.folder_part(label), stated.replace("\\", "/"))))  # noqa: PTH118
         ranked = sorted(
-            ((is_namesake, *near, tree.name_part(picture) == name), picture)
+            ((is_namesake, picture == meant, *near, tree.name_part(picture) == name), picture)
             for is_namesake, key in ((True, _key(label)), (False, _key(name)))
             for picture in named.get(key, ())
-            if (near := nearness(tree.folder_part(label), tree.folder_part(picture)))
+            if (near := nearness(tree.folder_part(label), tree.folder_part(picture))) or picture == meant
         )
         if not ranked:
             continue
@@ -52,6 +55,10 @@ def pair_up(
     # Folders often number their pictures alike, and a label file whose own is missing must not take another's.
     best = {picture: closeness for closeness, picture in sorted(claims.values())}
     return {label: picture for label, (closeness, picture) in claims.items() if closeness[:-1] == best[picture][:-1]}
+
+
+def _plain(path: str) -> str:
+    return unicodedata.normalize("NFC", os.path.normpath(path))
 
 
 def _key(path: str) -> str:

@@ -30,6 +30,14 @@ def test_voc_counts_from_one_and_a_part_is_no_object():
     assert dataset.images.sizes.tolist() == [[64, 48]]
 
 
+def test_cvats_boxes_are_edges_from_zero_and_may_be_rotated():
+    source = "<source><database>Unknown</database><annotation>Unknown</annotation><image>Unknown</image></source>"
+    turn = "<attributes><attribute><name>rotation</name><value>90.0</value></attribute></attributes>"
+    text = voc(("cat", 10, 20, 50, 30), ("cat", 0, 20.5, 10, 30.5)).replace("<size>", source + "<size>")
+    write({"a.png": None, "a.xml": text.replace("</object>", turn + "</object>", 1)})
+    assert boxes_by_image(read_split()[0]) == {"a.png": [[25, 5, 10, 40], [0, 20.5, 10, 10]]}
+
+
 def test_classes_that_differ_only_in_case_are_pointed_out():
     write({"a.png": None, "a.xml": voc(CAT, ("Cat", 1, 1, 9, 9), ("dog", 1, 1, 9, 9))})
     assert "differ only in case (Cat, cat)" in read_split()[1]
@@ -110,6 +118,14 @@ def test_labelmes_shapes_become_objects():
     pixels = rle_ops.decode(as_rle(parse_mask(dataset.objects.masks.row(3)), 64, 48))
     assert np.argwhere(pixels).tolist() == [[7, 5], [8, 5], [8, 6], [8, 7]]
     assert "a.json:6 point, a.json:7 __ignore__" in said
+
+
+@pytest.mark.parametrize("other", ["images", "depth", "labels"])
+def test_of_namesakes_the_picture_is_the_one_that_the_stated_path_leads_to(other):
+    labels = labelme(shape("cat", "rectangle", [[10, 20], [30, 40]]), imagePath="..\\raw\\1.png")
+    write({"raw/1.png": None, f"{other}/1.png": None, "labels/1.json": labels})
+    dataset, said = read_split()
+    assert (boxes_by_image(dataset), said) == ({"raw/1.png": [CAT_BOX]}, "")
 
 
 def test_a_picture_inside_its_label_file_is_read_and_the_folder_left_as_it_is():
