@@ -91,8 +91,8 @@ def _described(
     for remark in layout.remarks:
         findings.add("warning", str(layout.file), remark)
     pictures = layout.pictures(part, image_folder)
-    labels, spare = label_files(pictures)
     root = layout.file.parent
+    labels, spare = label_files(pictures, root, source, findings)
     if all(place.is_dir() for place in layout.places[part]):  # a list may well leave some out
         _report_orphans([file for file in spare if starts_as("YOLO", file)], root, source, findings)
     names = class_names(layout.file, layout.description)

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from itertools import batched
 from pathlib import Path
 
 from rcnn_cli.config.schema import Exif
@@ -20,6 +21,7 @@ from rcnn_cli.messages import InputError
 from rcnn_cli.progress import Progress
 
 _LARGEST_FRACTION = 1.5  # a box may cross the border, but a number beyond this is in some other unit
+_MOST = 0.75  # of the lines; under half of small polygons pass for poses, if they lie all over the picture
 _FORM = (
     "A line is a class number and then, in fractions of the picture's size, a box's centre and size "
     "(x y width height), or a polygon's points, or a box and the keypoints that `kpt_shape` gives."
@@ -96,6 +98,8 @@ class _Parser:
         self.with_sixth: list[str] = []
         self.like_poses: list[str] = []  # lines with a visibility in every third place, though there is no `kpt_shape`
         self.long_lines = 0
+        self.polygon_lengths: set[int] = set()
+        self.maybe_poses: list[str] = []  # polygons that make as much sense as a box and the points within it
 
     def shapes(self, path: str, size: tuple[float, float]) -> list[Shape]:
         try:
@@ -129,6 +133,8 @@ class _Parser:
         if max(outline) > _LARGEST_FRACTION or min(outline) < -_LARGEST_FRACTION:
             raise ValueError("is not in fractions")
         if is_polygon:
+            self.polygon_lengths.add(count)
+            self.maybe_poses += [id] * (len(self.polygon_lengths) == 1 and _could_be_pose(fractions))
             polygon = [value * side for value, side in zip(fractions, (width, height) * (count // 2))]
             left, top, across, down = extent_xywh([polygon])
             return Shape(id, int(number) + 1, (left, top, across, down), [polygon], polygon_area(polygon) or None)
@@ -144,11 +150,14 @@ class _Parser:
 
     def report(self, source: str, findings: Findings) -> None:
         findings.group("error", source, self.unreadable, "label file", "that cannot be read", "Mend or remove them.")
+        fix = "their number in data.yaml, as in `kpt_shape: [17, 3]`, or `[17, 2]` if each is only an x and a y."
         if len(self.like_poses) == self.long_lines > 0:
-            fix = "Give their number in data.yaml, as in `kpt_shape: [17, 3]`."
-            findings.group("error", source, self.like_poses, "line", "with what look like keypoints", fix)
+            findings.group("error", source, self.like_poses, "line", "with what look like keypoints", f"Give {fix}")
         else:
             report_malformed(self.malformed, self.read, "line", _FORM, source, findings)
+            if len(self.polygon_lengths) == 1 and len(self.maybe_poses) > _MOST * self.long_lines:
+                what, fix = "that could be a box and its keypoints", f"Read as polygons. For keypoints, give {fix}"
+                findings.group("warning", source, self.maybe_poses, "line", what, fix)
         fix = "It is taken for a score or a track's id, and ignored."
         findings.group("warning", source, self.with_sixth, "line", "with a sixth number", fix)
 
@@ -170,10 +179,26 @@ def _numbers(line: str) -> list[float]:
 
 
 def _keypoints(values: list[float], columns: int, width: float, height: float) -> list[float]:
-    """Convert to COCO's x, y and visibility. With two columns, Ultralytics takes a negative point as absent."""
+    """Convert to COCO's x, y and visibility. With two columns, a negative point or `0 0` is absent."""
     points = []
     for start in range(0, len(values), columns):
         x, y = values[start : start + 2]
-        visibility = values[start + 2] if columns == 3 else 2.0 * (x >= 0 and y >= 0)
+        visibility = values[start + 2] if columns == 3 else 2.0 * (min(x, y) >= 0 and max(x, y) > 0)
         points += [x * width, y * height, int(visibility) if visibility.is_integer() else visibility]
     return points
+
+
+def _could_be_pose(fractions: list[float]) -> bool:
+    """Return True if the first four numbers are a box on the picture, and the rest are points in or near that box."""
+    x, y, across, down, *rest = fractions
+    # An oriented box's diagonals have the same middle.
+    is_oriented_box = (
+        len(rest) == 4 and math.dist((x + rest[0], y + rest[1]), (across + rest[2], down + rest[3])) < 1e-3
+    )
+    if is_oriented_box or max(abs(x - 0.5) + across / 2, abs(y - 0.5) + down / 2) > 0.51:
+        return False
+    readings = (_keypoints(rest, columns, 1, 1) for columns in (2, 3) if len(rest) % columns == 0)
+    return any(
+        all(seen < 0.5 or (abs(u - x) < 0.6 * across and abs(v - y) < 0.6 * down) for u, v, seen in batched(points, 3))
+        for points in readings
+    )

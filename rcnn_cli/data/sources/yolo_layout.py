@@ -1,14 +1,18 @@
 """Following a YOLO description to its images, labels and class names, though its paths are another machine's."""
 
+import filecmp
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.file_names import path_parts, split_mentioned, split_named
 from rcnn_cli.data.formats.yolo_description import Description, read_description
 from rcnn_cli.data.sources import file_tree as tree
+from rcnn_cli.data.sources.label_folders import starts_as
 from rcnn_cli.data.sources.parts import PartName
 from rcnn_cli.files.read import read_lines, read_text
 from rcnn_cli.messages import InputError, first_few
@@ -19,7 +23,7 @@ class LostPaths(InputError):
 
 
 class YoloLayout:
-    """The splits of the description in `file`. Each is made of folders of images, and of files that list images."""
+    """The splits of the description in `file`. Each is made of images, folders of them, and files that list them."""
 
     def __init__(self, file: Path) -> None:
         self.file, self.description = file, read_description(file)
@@ -55,6 +59,8 @@ class YoloLayout:
         for place in self.places[part]:
             if place.is_dir():
                 found += tree.pictures_among(tree.files_under(place))
+            elif picture := tree.pictures_among([str(place)]):
+                found += picture
             else:
                 found += _listed(read_lines(place), [place.parent, self.file.parent], image_folder)
         return sorted(set(found))
@@ -66,6 +72,9 @@ def _locate(entry: str, folder: Path, root: str = "") -> Path | None:
     # Roboflow writes ../train/images for a folder that is beside the file.
     inside = [] if root or not entry.startswith("../") else [folder / entry[3:]]
     candidates = [*inside, folder / os.path.expanduser(root) / os.path.expanduser(entry)]  # noqa: PTH111 (never raises)
+    if inside and all(map(os.path.exists, candidates)) and not inside[0].samefile(candidates[1]):
+        either = " or ".join(map(os.path.normpath, candidates))
+        raise InputError(f"The description in {folder} names {entry}, which could be {either}. Give the full path.")
     for tail in _tails(f"{root}/{entry}"):
         # Darknet's paths start one folder up. A short one found there could be another data set's.
         is_distinct = len(tail) > 2 or tail == path_parts(entry) or "." in tail[-1]
@@ -112,23 +121,36 @@ def _holding(names: Sequence[str], folders: list[str]) -> list[str]:
     return [folder for folder, count in zip(folders, counts) if count == max(counts) > 0]
 
 
-def label_files(pictures: Sequence[str]) -> tuple[list[str], list[str]]:
+def label_files(pictures: Sequence[str], root: Path, source: str, findings: Findings) -> tuple[list[str], list[str]]:
     """Return each picture's label file, or empty text; and the other text files in the folders of those.
 
     Ultralytics puts `labels` for the last `images` of the path, and Darknet for `JPEGImages`. Both also look beside.
     """
 
     @cache
-    def texts_for(folder: str) -> dict[str, str]:
+    def texts_for(folder: str) -> dict[str, list[str]]:
         parts = Path(folder).parts
-        turns = [place for place, name in enumerate(parts) if name in tree.IMAGE_FOLDERS][-1:]
+        turns = [place for place, name in enumerate(parts) if name in tree.IMAGE_FOLDERS]
         twins = [Path(*parts[:place], name, *parts[place + 1 :]) for place in turns for name in ("Labels", "labels")]
         files = [file for place in (Path(folder), *twins) if place.is_dir() for file in tree.files_under(place, 0)]
-        return {tree.stem_part(file): file for file in tree.with_suffix(files, ".txt")}
+        return tree.by_stem(tree.with_suffix(files, ".txt"))
 
-    labels = [texts_for(tree.folder_part(picture)).get(tree.stem_part(picture), "") for picture in pictures]
-    texts = {file for folder in set(map(tree.folder_part, pictures)) for file in texts_for(folder).values()}
+    found = [texts_for(tree.folder_part(picture)).get(tree.stem_part(picture), [""]) for picture in pictures]
+    rivals = [
+        tree.name_under(str(root), other) for *rest, label in found for other in rest if _contradicts(other, label)
+    ]
+    what = "at odds with another for the same picture"
+    fix = "Left out, and that in `labels` is used. Tools differ in which they read, so remove the wrong one."
+    findings.group("warning", source, rivals, "label file", what, fix)
+    labels = [some[-1] for some in found]
+    texts = {some[-1] for folder in set(map(tree.folder_part, pictures)) for some in texts_for(folder).values()}
     return labels, sorted(texts.difference(labels))
+
+
+def _contradicts(other: str, label: str) -> bool:
+    with suppress(OSError):  # reading the label file will report it
+        return starts_as("YOLO", other) and not filecmp.cmp(other, label, shallow=False)
+    return False
 
 
 def class_names(file: Path, description: Description) -> dict[int, str]:

@@ -80,6 +80,27 @@ def test_a_pose_gives_its_box_and_is_not_taken_for_a_polygon():
     assert read_split()[0].objects.boxes_xywh.tolist() == [LINE_BOX]
 
 
+def test_zeros_mark_a_missing_point():
+    one_image("0 0.5 0.5 1 1 0 0.5 0 0 -1 -1", YAML + "kpt_shape: [3, 2]")
+    points = read_split(**{"MODEL.KEYPOINTS_ON": True})[0].objects.keypoints
+    assert points.tolist() == [[[0, 24, 2], [0, 0, 0], [0, 0, 0]]]
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_doubted"),
+    [
+        ("0 0.7 0.5 0.2 0.4 0.65 0.4 0.75 0.6 0 0", True),
+        ("0 0.7 0.5 0.2 0.4 0.65 0.4 0.98 0.75 0.6 0.97", True),
+        ("0 0.4 0.4 0.5 0.4 0.5 0.5 0.4 0.5", False),
+        ("0 0.4 0.4 0.5 0.4 0.5 0.5\n0 0.8 0.4 0.9 0.4 0.9 0.5", False),
+    ],
+    ids=["two columns", "confidences", "an oriented box", "triangles"],
+)
+def test_polygons_that_could_be_poses_are_pointed_out(labels, is_doubted):
+    one_image(labels)
+    assert ("kpt_shape" in read_split()[1]) == is_doubted
+
+
 def test_class_names_stay_text_and_no_script_is_run():
     script = "download: !!python/object/apply:os.mkdir [ran]"
     one_image(LINE, f"train: images/train\nval:\nnames: [no, 007, 1.10]\n{script}")
@@ -124,6 +145,20 @@ def test_a_description_whose_paths_lead_nowhere_still_names_the_classes():
 def test_paths_of_another_machine_lead_to_the_splits_here(description, pattern):
     three_splits(description, pattern)
     assert counts() == counts("data/data.yaml") == {"train": 3, "val": 2, "test": 1}
+
+
+def test_a_path_that_leads_both_above_and_beside_the_description_is_refused():
+    write({"train/images/a.png": None, "inner/train/images/b.png": None, "inner/data.yaml": "train: ../train/images"})
+    with pytest.raises(InputError, match="Give the full path"):
+        splits_of("data/inner/data.yaml")
+
+
+def test_a_split_may_name_one_picture_and_a_second_label_file_is_pointed_out():
+    one_image(LINE, "train: [images/train, images/x/img/b.png]\nnc: 2")
+    write({"images/x/img/b.png": None, "labels/x/img/b.txt": LINE, "images/train/a.txt": "1 0.1 0.1 0.1 0.1"})
+    dataset, said = read_split()
+    assert boxes_by_image(dataset) == {"images/train/a.png": [LINE_BOX], "images/x/img/b.png": [LINE_BOX]}
+    assert "1 label file at odds with another for the same picture (images/train/a.txt)" in said
 
 
 def test_a_lost_split_is_named_and_not_replaced_by_another():
