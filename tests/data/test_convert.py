@@ -54,7 +54,7 @@ def test_any_mask_with_pieces_and_holes_comes_back_from_yolo(seed, rcnn):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "points", "keypoints"),
-    [([2, 3], "0.25 0.5 1 0.75 0.25 0", [16, 24, 1, 48, 12, 0]), ([2, 2], "0.25 0.5 -1 -1", [16, 24, 2, -64, -48, 0])],
+    [([2, 3], "0.25 0.5 1 0.75 0.25 0", [16, 24, 1, 48, 12, 0]), ([2, 2], "0.25 0.5 0 0", [16, 24, 2, 0, 0, 0])],
 )
 def test_keypoints_survive_both_ways(shape, points, keypoints, rcnn):
     pose = {"kpt_shape": shape, "flip_idx": [1, 0], "kpt_names": {0: ["left", "right"]}}
@@ -95,6 +95,28 @@ def test_coco_keeps_its_other_fields_and_yolo_says_what_it_cannot_hold(rcnn):
     assert (back["licenses"], back["images"], back["annotations"][0]["track"]) == ([{"id": 4}], coco["images"], 7)
     assert "YOLO has no crowds" in convert(rcnn, "data", "yolo", "yolo").err
     assert boxes_by_image(read_split("yolo")[0]) == {"images/all/a.png": [], "images/all/all_a.jpg": [[8, 8, 30, 20]]}
+
+
+@pytest.mark.parametrize(("columns", "points"), [(3, "0.25 0.5 2 0 0 0 0 0 0 0.5 0.5 0"), (2, "0.25 0.5 0 0 0 0 0 0")])
+def test_a_keypoint_outside_the_picture_is_written_as_unlabelled(columns, points, rcnn):
+    coco = small_coco([[LINE_BOX]], (64, 48), names=["cat"])
+    coco["categories"][0]["kpt_shape"] = [4, columns]
+    coco["annotations"][0]["keypoints"] = [16, 24, 2, 66, 24, 1, 16, -2, 2, 32, 24, 0]
+    assert "a keypoint outside" in convert(rcnn, write_coco(Path("data"), coco), "yolo", "yolo").err
+    assert next(Path("yolo").glob("labels/all/*.txt")).read_text() == f"{LINE.strip()} {points}\n"
+
+
+def test_one_mask_makes_every_box_a_polygon(rcnn):
+    write({"train/a.png": None, "train/a.txt": "0 0 0 1 0 0 1", "val/b.png": None, "val/b.txt": LINE})
+    convert(rcnn, "data", "yolo", "yolo")
+    assert Path("yolo/labels/val/b.txt").read_text() == "0 0.375 0.25 0.625 0.25 0.625 0.75 0.375 0.75\n"
+
+
+def test_no_annotation_is_written_with_the_id_zero(rcnn):
+    coco = small_coco([[LINE_BOX, [1, 1, 9, 9]]], (64, 48))
+    coco["annotations"][1]["id"] = 0
+    convert(rcnn, write_coco(Path("data"), coco), "coco", "coco")
+    assert [each["id"] for each in load("coco/all.json")["annotations"]] == [1, 2]
 
 
 def test_only_an_earlier_conversion_is_replaced(rcnn):

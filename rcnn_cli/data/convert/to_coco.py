@@ -35,17 +35,18 @@ def coco_files(parts: Sequence[Part], findings: Findings) -> Files:
                 "Written with `iscrowd`, which COCO's scores ignore, and `is_difficult`.",
             )
             findings.group("note", part.dataset.source, objects.ids[objects.is_difficult], "object", "difficult", fix)
-        for annotation, id in zip(annotations, _kept_or_counted([each.get("id") for each in annotations])):
+        # pycocotools takes a match with the annotation 0 for no match.
+        for annotation, id in zip(annotations, _kept_or_counted([each.get("id") for each in annotations], barred=0)):
             annotation["id"] = id
         content = {"images": images, "annotations": annotations, "categories": list(categories.values())}
         files[f"{split}.json"] = msgspec.json.encode({"info": {}, "licenses": []} | own[0][0].file | content)
     return files
 
 
-def _kept_or_counted(ids: Sequence[float | str | None]) -> list[int]:
-    """Keep ids that are distinct whole numbers. Otherwise count from 1."""
+def _kept_or_counted(ids: Sequence[float | str | None], barred: int | None = None) -> list[int]:
+    """Keep ids that are distinct whole numbers, none of them `barred`. Otherwise count from 1."""
     whole = [number for id in ids if id is not None and isinstance(number := key(id), int)]
-    return whole if len(set(whole)) == len(ids) else list(range(1, len(ids) + 1))
+    return whole if len(set(whole) - {barred}) == len(ids) else list(range(1, len(ids) + 1))
 
 
 def _annotations(part: Part, images: list[Record], categories: dict[str, Record]) -> list[Record]:

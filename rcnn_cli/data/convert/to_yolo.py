@@ -1,6 +1,6 @@
 """A data set in Ultralytics' layout: `data.yaml`, `images/SPLIT/` and `labels/SPLIT/`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
 
@@ -21,12 +21,14 @@ def yolo_files(parts: Sequence[Part], findings: Findings) -> Files:
     points = max(len(part.keypoints(record)) // 3 for part in parts for record in [{}, *part.object_records()])
     is_flat = any(category.get("kpt_shape") == [points, 2] for category in classes.values())
     kpt_shape = (points, 2 if is_flat else 3)
+    # Ultralytics trains on masks only if every object has one.
+    as_polygons = not points and any(outline is not None for part in parts for outline in _outlines(part))
     splits = list(dict.fromkeys(part.split for part in parts))
     files: Files = {}
     for split in splits:
         own = [part for part in parts if part.split == split]
         for part, names in zip(own, picture_names(own, by_stem=True)):
-            texts = _label_texts(part, list(classes), kpt_shape, findings)
+            texts = _label_texts(part, list(classes), kpt_shape, as_polygons, findings)
             for name, path, text in zip(names, part.picture_paths(), texts):
                 name = name.replace("images/", "images_")  # a second such folder would be taken for the labels' twin
                 files[f"images/{split}/{name}"] = path
@@ -51,7 +53,9 @@ def _description(splits: Sequence[str], classes: dict[str, Record], kpt_shape: t
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, encoding="utf-8")
 
 
-def _label_texts(part: Part, classes: list[str], kpt_shape: tuple[int, int], findings: Findings) -> list[str]:
+def _label_texts(
+    part: Part, classes: list[str], kpt_shape: tuple[int, int], as_polygons: bool, findings: Findings
+) -> list[str]:
     """Return the content of each image's label file, and report what YOLO cannot hold."""
     dataset, records, frames = part.dataset.with_classes(classes), part.object_records(), part.frames()
     objects = dataset.objects
@@ -61,20 +65,16 @@ def _label_texts(part: Part, classes: list[str], kpt_shape: tuple[int, int], fin
     fractions = _centred(objects.boxes_xywh, sizes)
     is_clipped = ((fractions < 0) | (fractions > 1)).any(1)  # Ultralytics would drop the whole image
     fractions[is_clipped] = _centred(inside, sizes)[is_clipped]
-    outlines = [
-        _outline(objects.masks.row(row), frames[image]) if kept[row] else None
-        for row, image in enumerate(objects.images.tolist())
-    ]
-    has_mask = np.array([outline is not None for outline in outlines], bool)
-    # Ultralytics takes every line of a file for a polygon if one is.
-    as_polygon = np.isin(objects.images, objects.images[has_mask]) & (kpt_shape[0] == 0)
+    outlines = list(_outlines(part))
+    has_mask = kept & np.array([outline is not None for outline in outlines], bool)
     lines: list[list[str]] = [[] for _ in frames]
-    is_moved = np.zeros(len(objects), bool)
+    is_moved, loses_points = np.zeros((2, len(objects)), bool)
     for row in np.flatnonzero(kept).tolist():
         numbers = fractions[row]
         if kpt_shape[0]:
-            numbers = np.append(numbers, _pose(part.keypoints(records[row]), kpt_shape, sizes[row]))
-        elif as_polygon[row]:
+            points, loses_points[row] = _pose(part.keypoints(records[row]), kpt_shape, sizes[row])
+            numbers = np.append(numbers, points)
+        elif as_polygons:
             outline = _corners(inside[row]) if (found := outlines[row]) is None else found.clip(0, sizes[row])
             is_moved[row] = np.abs(extent_xywh([outline.ravel().tolist()]) - inside[row]).max() > 1
             numbers = (outline / sizes[row]).ravel()
@@ -86,8 +86,9 @@ def _label_texts(part: Part, classes: list[str], kpt_shape: tuple[int, int], fin
         & (objects.is_difficult | objects.is_ignored),
         ("far across the border", "Clipped to the picture."): kept & is_clipped,
         ("with a mask", "A YOLO line holds keypoints or a mask, and the keypoints are written."): has_mask
-        & ~as_polygon,
-        ("with no mask, beside others with one", "Written as four corners."): kept & as_polygon & ~has_mask,
+        & (not as_polygons),
+        ("with a keypoint outside the picture", "That point is written as unlabelled."): loses_points,
+        ("with no mask, beside others with one", "Written as four corners."): kept & as_polygons & ~has_mask,
         ("whose box is not its mask's extent", "A YOLO line holds only the mask."): is_moved,
     }
     for (what, outcome), marked in losses.items():
@@ -108,13 +109,23 @@ def _corners(box_xywh: Array) -> Array:
     return np.asarray(box_xywh[:2] + box_xywh[2:] * np.array([[0, 0], [1, 0], [1, 1], [0, 1]]))
 
 
-def _pose(keypoints: list[float], kpt_shape: tuple[int, int], size: Array) -> Array:
-    """Every line has the same number of points, so a class with fewer is padded with absent ones."""
+def _pose(keypoints: list[float], kpt_shape: tuple[int, int], size: Array) -> tuple[Array, bool]:
+    """Return a line's points, and whether a labelled one was dropped for lying outside the picture.
+
+    Every line has the same number of points, so a class with fewer is padded with absent ones, which are zeros.
+    """
     points = np.zeros((kpt_shape[0], 3))
     points[: len(keypoints) // 3] = np.reshape(keypoints, (-1, 3)) / [*size, 1]
-    if kpt_shape[1] == 2:  # only a negative place can mark a point as absent
-        points[(points[:, 2] == 0) & (points[:, :2].min(1) >= 0)] = -1
-    return points[:, : kpt_shape[1]]
+    is_labelled = points[:, 2] > 0
+    is_outside = ((points[:, :2] < 0) | (points[:, :2] > 1)).any(1)  # Ultralytics would drop the whole image
+    points[is_outside | (~is_labelled & (kpt_shape[1] == 2))] = 0
+    return points[:, : kpt_shape[1]], bool((is_labelled & is_outside).any())
+
+
+def _outlines(part: Part) -> Iterator[Array | None]:
+    objects, frames = part.dataset.objects, part.frames()
+    for row, image in enumerate(objects.images.tolist()):
+        yield None if objects.is_crowd[row] else _outline(objects.masks.row(row), frames[image])
 
 
 def _outline(written: Array, frame: list[int]) -> Array | None:
