@@ -63,6 +63,12 @@ def test_an_empty_mask_is_a_false_detection_and_no_more(empty, rcnn):
     assert (figures["bbox"]["AP"], figures["segm"]["AP"]) == pytest.approx((1, 0.5 * 51 / 101))
 
 
+@pytest.mark.parametrize("more", [{}, {"file_name": "p1.png"}])
+def test_a_class_name_may_be_in_another_case(more, rcnn):
+    detection = {"image_id": 1, "category_id": 7, "name": "Cat", "bbox": BOXES[0], "score": 1} | more
+    assert score(rcnn, small_coco([BOXES[:1]], names=["cat"]), [detection]).json["bbox"]["AP"] == pytest.approx(1)
+
+
 def test_precision_and_recall_at_a_chosen_threshold(rcnn):
     coco = small_coco([BOXES], names=["cat"])
     first, second = coco["annotations"]

@@ -12,7 +12,7 @@ from hotcoco import mask as rle_ops
 
 from rcnn_cli.data.checks.boxes import BOX_FORMAT, CORNERS, format_mistake
 from rcnn_cli.data.checks.findings import Findings, Level
-from rcnn_cli.data.dataset import TEXT, Array, Dataset, Id
+from rcnn_cli.data.dataset import TEXT, Array, Dataset, Id, match_classes
 from rcnn_cli.data.file_names import match_names
 from rcnn_cli.data.formats.coco import WrittenBox, boxes_of, key, look_up
 from rcnn_cli.data.formats.coco_results import Results
@@ -121,6 +121,8 @@ class ResultsFile:
         by_id = {key(id): by_name[name] for id, name in dataset.categories}
         labels = look_up([row.category_id for row in self.rows], by_id)
         names = [row.name or row.category_name for row in self.rows]
+        spellings = match_classes(list({name for name in names if isinstance(name, str)}), dataset.classes)
+        by_name = {name: by_name[known] for name, known in spellings.items()}
         # A `name` that matches no class may not be a class name at all, unless the row also has a `file_name`.
         is_named = np.array(
             [isinstance(name, str) and (name in by_name or bool(row.file_name)) for name, row in zip(names, self.rows)],
