@@ -1,10 +1,12 @@
-"""Config keys that depend on the training data: the number of classes, the pixel range, sizes and limits."""
+"""Config keys that depend on the training data: the number of classes, the pixel range, mirroring, sizes and limits."""
 
 import numpy as np
 
+from rcnn_cli.config.keys import flatten
 from rcnn_cli.config.limits import raised_limits
 from rcnn_cli.config.merge import Request, updated
 from rcnn_cli.config.schema import Config
+from rcnn_cli.config.validate import MIRRORING
 from rcnn_cli.data.checks.boxes import scoring_limit, warn_of_detection_limit
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.checks.pixel_range import warn_of_levels, with_pixel_range
@@ -12,15 +14,32 @@ from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.fit_keypoints import with_skeleton
 from rcnn_cli.data.fit_recipe import needs_tiles, small_size, with_fitted_recipe
 from rcnn_cli.data.splits.assign import Data
-from rcnn_cli.messages import InputError, counted, log
+from rcnn_cli.messages import InputError, counted, first_few, log
 
 _SMALLEST_FOUND = 10  # pixels
 
 
 def fitted_to(train: Dataset, config: Config, request: Request) -> Config:
     config = with_pixel_range(with_class_count(config, request, train), train)
+    config = _with_sides_kept(config, request, train)
     config = with_fitted_recipe(updated(with_skeleton(config, train), {"TRAINED_SIZE": ()}), train)
     return _with_limits(_with_trained_size(config, train), request, train)
+
+
+def _with_sides_kept(config: Config, request: Request, train: Dataset) -> Config:
+    """Turn off the mirroring that the user did not ask for, if it would teach `turn_left` as `turn_right`."""
+    names = {name.casefold(): name for name in train.classes}
+    twins = {name: "right".join(part.replace("right", "left") for part in name.split("left")) for name in names}
+    pairs = [f"{names[name]} into {names[twin]}" for name, twin in twins.items() if name < twin and twin in names]
+    if not pairs:
+        return config
+    fact, on = f"A mirror turns {first_few(pairs, 3)}", [name for name in MIRRORING if flatten(config)[name]]
+    given = set(request.cli_overrides).union(*request.files[request.recipe_depth() :])
+    if asked := [name for name in on if name in given]:
+        log.warning(f"{fact}, but their labels stay. If those go by the side, turn off {' and '.join(asked)}.")
+    if unasked := [name for name in on if name not in given]:
+        log.info(f"{fact}, so {' and '.join(unasked)} is turned off. To mirror the images anyway, set it to True.")
+    return updated(config, dict.fromkeys(unasked, False))
 
 
 def _with_trained_size(config: Config, train: Dataset) -> Config:

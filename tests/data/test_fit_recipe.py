@@ -1,4 +1,4 @@
-"""Sizes and anchors that follow the data."""
+"""Sizes, anchors and mirroring that follow the data."""
 
 from pathlib import Path
 
@@ -19,6 +19,7 @@ def fitted(sides, names=("cat",), **cli_overrides):
     data = (str(write_coco(Path("data"), small_coco([boxes], (400, 200), names=names))),)
     settings = {"TRAIN.DATASETS": data, "TEST.DATASETS": data, "MODEL.NUM_CLASSES": -1}
     base = settings_of(demo_config({"TRAIN.MAX_SIZE": 2000, "TEST.MAX_SIZE": 2000}))
+    del base["TRAIN.USE_FLIPPED"]
     request = Request((base, FIT), settings | cli_overrides)
     return with_data(request.build(), request, read_data(request.build(), Findings()).train)
 
@@ -66,3 +67,15 @@ def test_the_saved_config_has_the_choices_and_no_longer_asks_for_them():
     config = fitted([(15, 15)] * 4)
     assert (config.FIT.OBJECT_SIDE, config.FIT.CROP, config.FIT.ANCHORS) == (0, 0, False)
     assert build(settings_of(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "is_mirrored"),
+    [
+        (("TurnLeft", "turnright"), {}, False),
+        (("left hand", "right foot"), {}, True),
+        (("left", "right"), {"TRAIN.USE_FLIPPED": True}, True),
+    ],
+)
+def test_classes_that_a_mirror_would_swap_turn_it_off_unless_it_was_asked_for(names, given, is_mirrored):
+    assert fitted([(15, 15)] * 2, names, **given).TRAIN.USE_FLIPPED is is_mirrored
