@@ -110,7 +110,7 @@ class _Work:
     def detect_in_video(self, place: int) -> None:
         job, path = self.job, self.job.pages[place].path
         try:
-            video = Video(path)
+            video = Video(path, self.predictor.config.PIXEL_RANGE)
         except InputError as error:
             log.warning(str(error))
             self.damaged[str(path)] = None

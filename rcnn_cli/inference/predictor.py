@@ -98,7 +98,7 @@ class Predictor:
         A folder stands for the images under it.
         """
         predictions = {}
-        for place, outcome in self.outcomes(each_source(pictures), threshold):
+        for place, outcome in self.outcomes(each_source(pictures, self.config.PIXEL_RANGE), threshold):
             if isinstance(outcome, InputError):
                 raise outcome
             predictions[place] = outcome
@@ -114,7 +114,7 @@ class Predictor:
 
         def until_failure() -> Iterator[Source]:
             try:
-                yield from each_source(frames)
+                yield from each_source(frames, self.config.PIXEL_RANGE)
             except Exception as error:  # the frames that were taken before it still get their predictions
                 failures.append(error)
 

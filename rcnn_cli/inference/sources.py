@@ -22,7 +22,7 @@ from rcnn_cli.messages import InputError
 Source = str | os.PathLike[str] | Image.Image | Array | Tensor | DecodedImage
 
 
-def each_source(given: Source | Iterable[Source]) -> Iterator[Source]:
+def each_source(given: Source | Iterable[Source], pixel_range: PixelRange) -> Iterator[Source]:
     """One image at a time. A folder stands for its images, a video for its frames, and a 4-D array for a batch."""
     is_one = isinstance(given, str | DecodedImage | np.ndarray | Tensor) or not isinstance(given, Iterable)
     sources: Any = [given] if is_one else given
@@ -34,7 +34,7 @@ def each_source(given: Source | Iterable[Source]) -> Iterator[Source]:
         elif (path := path_of(source)) and os.path.isdir(path):  # noqa: PTH112 (`Path.is_dir` can raise)
             yield from find_image_files([path])
         elif path and is_video(path):
-            yield from (frame.image for frame in Video(path).frames())
+            yield from (frame.image for frame in Video(path, pixel_range).frames())
         else:
             yield source
 
