@@ -31,7 +31,8 @@ def check(
     from rcnn_cli.data.checks.findings import Finding, Findings
     from rcnn_cli.data.fit_config import fitted_to, warn_of_misfit
     from rcnn_cli.data.sources.locate import data_settings
-    from rcnn_cli.data.splits.assign import read_data, testing_set
+    from rcnn_cli.data.splits.assign import read_data
+    from rcnn_cli.data.splits.scored_sets import testing_set
     from rcnn_cli.debug.dataset_summary import contact_sheet, describe_data
     from rcnn_cli.report.drawing import save_image
 

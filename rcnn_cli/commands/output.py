@@ -31,9 +31,9 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left:
 
 
 def print_scores(figures: dict[str, Any]) -> None:
-    from rcnn_cli.metrics.summary import brief
+    from rcnn_cli.metrics.summary import overall_metrics
 
-    for task, overall in brief(figures).items():
+    for task, overall in overall_metrics(figures).items():
         these = figures[task]
         print_table([task, *overall], [["all", *map(percent, overall.values())]])
         if "per_class" not in these:

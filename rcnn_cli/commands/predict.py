@@ -49,7 +49,7 @@ def predict(
     """
     from rcnn_cli.data.formats.coco_results import DETECTIONS
     from rcnn_cli.inference.inputs import find_pages
-    from rcnn_cli.inference.outputs import Job, picture_names, predict_files
+    from rcnn_cli.inference.outputs import PredictJob, drawing_paths, predict_files
     from rcnn_cli.inference.prelabels import PRELABELS, REVIEW, require_apart
 
     sources, overrides = o.split_overrides(words)
@@ -58,7 +58,7 @@ def predict(
     request = api.request_of(cfg, o.settings_of(overrides, tile))
     with results_folder(output, request.build().OUTPUT_DIR, "predict", [DETECTIONS]) as folder:
         pages = find_pages(sources[1:], every)
-        names = picture_names(pages, folder) if pictures else []
+        names = drawing_paths(pages, folder) if pictures else []
         if format:
             require_apart(pages, folder)
         with guard_outputs(folder, [*names, *(PRELABELS if format else ())]):
@@ -67,7 +67,7 @@ def predict(
             )
             threshold = predictor.threshold if threshold is None else threshold
             summary = predict_files(
-                predictor, Job(pages, names, folder, threshold, every, format.value if format else None)
+                predictor, PredictJob(pages, names, folder, threshold, every, format.value if format else None)
             )
     if as_json:
         print_json(summary)

@@ -92,10 +92,15 @@ class Images(Table):
         return len(self.ids)
 
     @property
-    def frames(self) -> Array:
+    def annotated_sizes(self) -> Array:
         """Each image's width and height [I, 2] in the annotation file's coordinates (see `box_scales`)."""
-        frames: Array = self.sizes / self.box_scales
-        return frames
+        sizes: Array = self.sizes / self.box_scales
+        return sizes
+
+    @property
+    def mask_sizes(self) -> Array:
+        """The same in whole pixels, which is the grid that the image's masks are drawn on."""
+        return self.annotated_sizes.round().astype(int)
 
     def corners(self, boxes_xywh: Array, images: Array | int) -> Array:
         """Convert xywh boxes in the annotation file's coordinates to xyxy in the pixels of their `images`."""
@@ -160,6 +165,9 @@ class Dataset:
 
     def object_counts(self) -> Array:
         return np.bincount(self.objects.images, minlength=len(self.images))
+
+    def without_crowds(self) -> "Dataset":
+        return self.with_objects(~self.objects.is_crowd)
 
     def with_objects(self, kept: Array) -> Self:
         return replace(self, objects=self.objects[kept])

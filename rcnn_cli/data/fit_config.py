@@ -54,7 +54,7 @@ def warn_of_misfit(data: Data, config: Config, findings: Findings) -> None:
     for dataset in (data.train, data.val):
         warn_of_detection_limit(dataset, scoring_limit(dataset, config), findings)
         warn_of_levels(config, dataset, findings)
-    train, scale = data.train.with_objects(~data.train.objects.is_crowd), max(config.TRAIN.SCALES)
+    train, scale = data.train.without_crowds(), max(config.TRAIN.SCALES)
     if len(train.objects) and config.TILE < 0 and needs_tiles(train, scale, _SMALLEST_FOUND, config):
         what = f"resizing leaves its small objects {small_size(train, scale, config):.0f} pixels wide"
         findings.add("warning", train.source, f"{what}, and few of those will be found. Add --tile {scale}.")
@@ -81,7 +81,7 @@ def _with_limits(config: Config, request: Request, train: Dataset) -> Config:
     """
     if not config.FIT_LIMITS:
         return config
-    counts = _object_counts(train.with_objects(~train.objects.is_crowd), config)
+    counts = _object_counts(train.without_crowds(), config)
     outright = request.given_after("FIT_LIMITS")
     raised = {name: value for name, value in raised_limits(config, counts).items() if name not in outright}
     if raised:

@@ -22,7 +22,7 @@ _ANCHOR_STRIDES = (2, 6)  # the least and the most that the finest anchor spans
 
 def with_fitted_recipe(config: Config, train: Dataset) -> Config:
     """Each choice sets its keys outright, so that the run's saved config repeats it."""
-    train = train.with_objects(~train.objects.is_crowd)
+    train = train.without_crowds()
     fit, chosen = config.FIT, Settings()
     if not len(train.objects):
         return config

@@ -10,7 +10,7 @@ from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.file_names import match_names
 from rcnn_cli.data.fit_config import fitted_to, with_class_count
-from rcnn_cli.data.formats.coco import key
+from rcnn_cli.data.formats.coco import normalised_id
 from rcnn_cli.data.loading.examples import SampleSpec
 from rcnn_cli.data.loading.sampler import BatchSpec, TrainingSampler
 from rcnn_cli.data.loading.transforms import padded, window_size
@@ -60,7 +60,7 @@ def pick(
 def _find(dataset: Dataset, wanted: str) -> int:
     """Return the index of the image with this id, else this file name, else the only name that ends with `wanted`."""
     names = dataset.images.names.tolist()
-    by_id = [row for row, id in enumerate(dataset.images.own_ids()) if key(id) == key(wanted)]
+    by_id = [row for row, id in enumerate(dataset.images.own_ids()) if normalised_id(id) == normalised_id(wanted)]
     rows = by_id or match_names([wanted], names)[wanted]
     if len(rows) > 1:
         raise InputError(f"--image {wanted} could be any of {first_few(dataset.images.names[rows])}.")

@@ -16,8 +16,8 @@ from rcnn_cli.data.formats.coco_results_reader import ResultsFile
 from rcnn_cli.data.formats.keypoints import parse_keypoints, with_keypoints
 from rcnn_cli.data.sources.locate import Role, source_of
 from rcnn_cli.data.sources.parts import parse_part
-from rcnn_cli.data.splits.assign import data_and_split, held_out_results, sets_of_split
 from rcnn_cli.data.splits.of_run import split_of_run
+from rcnn_cli.data.splits.scored_sets import data_and_split, held_out_results, sets_of_split
 from rcnn_cli.data.splits.split_file import read_split
 from rcnn_cli.evaluation.options import ScoringOptions
 from rcnn_cli.messages import InputError, counted, log
@@ -34,11 +34,11 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
     if not (options.data or config.TEST.DATASETS or config.TRAIN.DATASETS):
         raise InputError("Give the annotations to score against with --data.")
     file = ResultsFile(path)
-    own = split_of_run(options.run, options.data, request.cli_overrides)
+    run_split = split_of_run(options.run, options.data, request.cli_overrides)
     with suppress(InputError):
-        own = own or read_split(path.parent)  # `rcnn eval` leaves it beside its detections
+        run_split = run_split or read_split(path.parent)  # `rcnn eval` leaves it beside its detections
     sets = sets_of_split(
-        options.split, config, options.data, request.cli_overrides, own, findings, partial(_read, file)
+        options.split, config, options.data, request.cli_overrides, run_split, findings, partial(_read, file)
     )
     dataset = union([each.whole for each in sets])
     with_masks = file.has_masks and bool(dataset.images.sizes.all() and dataset.objects.masks.lengths.any())
@@ -46,7 +46,7 @@ def score_file(path: Path, request: Request, options: ScoringOptions, folder: Pa
         findings.add("note", dataset.source, "it lacks masks or image sizes, so only the detections' boxes are scored.")
     results = file.on(dataset, findings, with_masks)
     if sets[0].split:
-        dataset, results = held_out_results(sets[0], results, own is not None, findings)
+        dataset, results = held_out_results(sets[0], results, run_split is not None, findings)
     dataset = for_scoring(dataset, findings)
     limit = detection_limit(dataset, scoring_limit(dataset, config))
     warn_of_detection_limit(dataset, limit, findings)

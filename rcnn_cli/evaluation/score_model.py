@@ -16,8 +16,8 @@ from rcnn_cli.data.checks.pixel_range import warn_of_levels
 from rcnn_cli.data.dataset import Dataset, Skeleton, union
 from rcnn_cli.data.formats.coco_results import DETECTIONS, Results
 from rcnn_cli.data.read import labelled_as, read_checked
-from rcnn_cli.data.splits.assign import ScoredSet, data_and_split, sets_of_split
 from rcnn_cli.data.splits.of_run import run_of, split_of_run
+from rcnn_cli.data.splits.scored_sets import ScoredSet, data_and_split, sets_of_split
 from rcnn_cli.data.splits.split_file import SPLIT
 from rcnn_cli.evaluation.evaluate import PROPOSALS, evaluate, score_results, write_detections
 from rcnn_cli.evaluation.options import ScoringOptions
@@ -78,8 +78,8 @@ def sets_for_model(
 ) -> list[tuple[ScoredSet, Dataset]]:
     """Each set that `options` ask for, and its data with the model's labels."""
     findings, settings = Findings(), request.cli_overrides
-    own = split_of_run(options.run if weights.graph else weights.source, options.data, settings)
-    sets = sets_of_split(options.split, config, options.data, settings, own, findings, read_checked)
+    run_split = split_of_run(options.run if weights.graph else weights.source, options.data, settings)
+    sets = sets_of_split(options.split, config, options.data, settings, run_split, findings, read_checked)
     datasets = [_for_model(each.dataset, weights, config, findings) for each in sets]
     findings.report()
     return list(zip(sets, datasets))

@@ -30,7 +30,7 @@ from rcnn_cli.report.drawing import save_image
 PICTURES = "pictures"
 
 
-class Job(NamedTuple):
+class PredictJob(NamedTuple):
     pages: list[Page]  # a video is one
     drawings: list[str]  # where each is drawn in `folder`; empty for no drawings
     folder: Path
@@ -39,7 +39,7 @@ class Job(NamedTuple):
     format: Format | None  # of the pre-labels
 
 
-def picture_names(pages: list[Page], results: Path) -> list[str]:
+def drawing_paths(pages: list[Page], results: Path) -> list[str]:
     """Where in `results` each page is drawn: under a name like its own, but safe on any system and unlike the rest."""
     drawn = results / PICTURES
     is_foreign = drawn.is_dir() and any(drawn.iterdir()) and not (drawn / MARK).exists()
@@ -53,7 +53,7 @@ def picture_names(pages: list[Page], results: Path) -> list[str]:
     return [f"{PICTURES}/{stem}.{'mp4' if is_video(page.path) else 'jpg'}" for stem, page in zip(unique, pages)]
 
 
-def predict_files(predictor: Predictor, job: Job) -> dict[str, Any]:
+def predict_files(predictor: Predictor, job: PredictJob) -> dict[str, Any]:
     """Do `job`, and return its summary."""
     started, folder = time.perf_counter(), job.folder
     with TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
@@ -82,7 +82,9 @@ def predict_files(predictor: Predictor, job: Job) -> dict[str, Any]:
 
 
 class _Work:
-    def __init__(self, predictor: Predictor, job: Job, detections: DetectionsFile, prelabels: PreLabels | None) -> None:
+    def __init__(
+        self, predictor: Predictor, job: PredictJob, detections: DetectionsFile, prelabels: PreLabels | None
+    ) -> None:
         self.predictor, self.job, self.detections, self.prelabels = predictor, job, detections, prelabels
         self.damaged: dict[str, None] = {}
         self.drawn: set[Path] = set()

@@ -45,7 +45,7 @@ class Curves(NamedTuple):
         return {"AP": _mean(precision), "AP50": _mean(precision[0])}
 
 
-class Matches(NamedTuple):
+class DetectionMatches(NamedTuple):
     """What became of each detection at one IoU threshold."""
 
     counted: Array  # False for one that is ignored
@@ -84,7 +84,9 @@ def evaluator(
         segmentation=list(true_masks(dataset)) if task == "segm" else None,
     )
     rows = np.column_stack([ids[results.images], results.boxes_xywh, results.scores, results.labels])
-    found = truth.load_res(rows, segmentation=list(results.rles(dataset.images.frames)) if task == "segm" else None)
+    found = truth.load_res(
+        rows, segmentation=list(results.rles(dataset.images.annotated_sizes)) if task == "segm" else None
+    )
     if results.masks.any():
         found.update_anns(ids=np.arange(len(results)) + 1, area=results.areas)
     return _with_rules(hotcoco.COCOeval(truth, found, task), limit, sigmas)
@@ -112,14 +114,14 @@ def curves_of(scorer: hotcoco.COCOeval) -> Curves:
     return Curves(_accumulated(scorer).precision, recall)
 
 
-def matches(scorer: hotcoco.COCOeval, count: int, iou: float = 0.5) -> Matches:
+def matches(scorer: hotcoco.COCOeval, count: int, iou: float = 0.5) -> DetectionMatches:
     """Return what became of each of the `count` detections that `scorer` has evaluated, at the threshold `iou`."""
     matching = scorer.image_diagnostics(iou_thr=iou, score_thr=float("inf"))
     counted, objects = np.zeros(count, bool), np.full(count, -1, np.int32)
     counted[np.fromiter(matching["dt_status"], np.int64) - 1] = True
     pairs = matching["dt_match"]
     objects[np.fromiter(pairs, np.int64) - 1] = np.fromiter(pairs.values(), np.int64) - 1
-    return Matches(counted, objects)
+    return DetectionMatches(counted, objects)
 
 
 def _accumulated(scorer: Any) -> Curves:
@@ -164,7 +166,7 @@ def _as_files(dataset: Dataset, results: Results, task: Task) -> list[dict[str, 
     found["score"] = results.scores.tolist()
     if task == "segm":
         truth["segmentation"] = true_masks(dataset)
-        found["segmentation"] = results.rles(dataset.images.frames)
+        found["segmentation"] = results.rles(dataset.images.annotated_sizes)
     images, categories = _listings(dataset)
     rows = ([{"id": id, **dict(zip(it, row))} for id, row in enumerate(zip(*it.values()), 1)] for it in (truth, found))
     return [{"images": images, "categories": categories, "annotations": each} for each in rows]
@@ -177,16 +179,18 @@ def image_ids(dataset: Dataset) -> Array:
 
 
 def _listings(dataset: Dataset) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    frames = dataset.images.frames.round().astype(int).tolist()
+    image_sizes = dataset.images.mask_sizes.tolist()
     images = [
-        {"id": id, "width": width, "height": height} for id, (width, height) in zip(image_ids(dataset).tolist(), frames)
+        {"id": id, "width": width, "height": height}
+        for id, (width, height) in zip(image_ids(dataset).tolist(), image_sizes)
     ]
     return images, [{"id": label, "name": str(label)} for label in range(1, len(dataset.classes) + 1)]
 
 
 def true_masks(dataset: Dataset) -> list[dict[str, Any]]:
     objects = dataset.objects
-    frames = dataset.images.frames.round().astype(int).tolist()
+    image_sizes = dataset.images.mask_sizes.tolist()
     return [
-        as_rle(parse_mask(objects.masks.row(row)), *frames[image]) for row, image in enumerate(objects.images.tolist())
+        as_rle(parse_mask(objects.masks.row(row)), *image_sizes[image])
+        for row, image in enumerate(objects.images.tolist())
     ]

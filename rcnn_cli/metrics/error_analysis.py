@@ -9,7 +9,7 @@ import numpy as np
 
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats.coco_results import Results
-from rcnn_cli.metrics.coco import Figures, Matches, evaluator, matches
+from rcnn_cli.metrics.coco import DetectionMatches, Figures, evaluator, matches
 from rcnn_cli.metrics.crowded import in_pieces
 
 Cell = tuple[int, int, int]  # the true class, the detected one, and a count; classes from 0, with the background last
@@ -24,14 +24,15 @@ class Verdicts(NamedTuple):
 
     threshold: float | None
     best_threshold: float | None  # where F1 is highest; None if no detection is right
-    right: Array  # a flag for each detection
-    wrong: Array
+    true_positive: Array  # a flag for each detection
+    false_positive: Array
     missed: Array  # a flag for each object
 
     def of_classes(self, dataset: Dataset, results: Results) -> list[Figures]:
         size = len(dataset.classes) + 1
         right, wrong = (
-            np.bincount(results.labels[flags], minlength=size)[1:].tolist() for flags in (self.right, self.wrong)
+            np.bincount(results.labels[flags], minlength=size)[1:].tolist()
+            for flags in (self.true_positive, self.false_positive)
         )
         missed = np.bincount(dataset.objects.labels[self.missed], minlength=size)[1:].tolist()
         return [
@@ -44,7 +45,9 @@ def _share(part: int, whole: int) -> float | None:
     return part / whole if whole else None
 
 
-def judge(found: Matches, dataset: Dataset, results: Results, threshold: float | None) -> Verdicts:
+def classify_detections(
+    found: DetectionMatches, dataset: Dataset, results: Results, threshold: float | None
+) -> Verdicts:
     """Classify the `results` that score at least `threshold` or, if that is None, the score of the best F1."""
     counted, objects = found
     missed = ~dataset.objects.is_crowd
@@ -67,7 +70,7 @@ def _best_threshold(scores: Array, is_right: Array, objects: int) -> float | Non
 
 def confusion(dataset: Dataset, results: Results) -> list[Cell]:
     """The cells of the confusion matrix that are not 0. Detections are matched with objects of any class."""
-    dataset = dataset.with_objects(~dataset.objects.is_crowd)
+    dataset = dataset.without_crowds()
     true, found, background = dataset.objects.labels - 1, results.labels - 1, len(dataset.classes)
     as_one = replace(dataset, classes=("object",), objects=replace(dataset.objects, labels=np.ones_like(true)))
     results = replace(results, labels=np.ones_like(found))

@@ -14,7 +14,7 @@ import numpy as np
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.groups import rows_by
-from rcnn_cli.metrics.coco import Figures, Matches
+from rcnn_cli.metrics.coco import DetectionMatches, Figures
 
 FEWEST_IMAGES = 5  # that must show a class, or any object, for its interval to mean anything
 _DRAWS = 200
@@ -60,7 +60,7 @@ def draws_of(image_count: int) -> Array:
     return np.hstack([np.ones((image_count, 1), bool), np.random.default_rng(0).permuted(halves, axis=0)])
 
 
-def resample(dataset: Dataset, results: Results, matches: Sequence[Matches], drawn: Array) -> Resampled:
+def resample(dataset: Dataset, results: Results, matches: Sequence[DetectionMatches], drawn: Array) -> Resampled:
     """Score each draw in `drawn`, from the `matches` at every IoU threshold. `results` are in rank order."""
     objects, size = dataset.objects[~dataset.objects.is_crowd], len(dataset.classes) + 1
     is_ignored = np.stack([~each.counted for each in matches], 1)

@@ -10,7 +10,7 @@ from hotcoco.metrics import average_precision
 from rcnn_cli.data.dataset import Array, Dataset
 from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.groups import highest, rows_by
-from rcnn_cli.metrics.coco import Figures, Matches
+from rcnn_cli.metrics.coco import DetectionMatches, Figures
 from rcnn_cli.metrics.overlaps import MATCH, NEAR_MISS, Overlaps
 
 KINDS = ("missed", "wrong_class", "loose_box", "wrong_class_and_box", "duplicate", "background")
@@ -23,7 +23,7 @@ class Mistakes(NamedTuple):
     missed: Array  # a flag for each object that no detection found, or meant
 
 
-def mistakes_of(dataset: Dataset, found: Matches, near: Overlaps) -> Mistakes:
+def mistakes_of(dataset: Dataset, found: DetectionMatches, near: Overlaps) -> Mistakes:
     near = near[~dataset.objects.is_crowd[near.objects]]
     (own, of_own), (other, of_other) = (
         highest(some.ious, some.detections, len(found.objects), some.objects)
@@ -42,7 +42,9 @@ def mistakes_of(dataset: Dataset, found: Matches, near: Overlaps) -> Mistakes:
     return Mistakes(kinds, meant, ~dataset.objects.is_crowd & ~is_seen)
 
 
-def lost_ap(dataset: Dataset, results: Results, found: Matches, mistakes: Mistakes) -> tuple[Figures, list[Figures]]:
+def lost_ap(
+    dataset: Dataset, results: Results, found: DetectionMatches, mistakes: Mistakes
+) -> tuple[Figures, list[Figures]]:
     """Return each kind's cost and number of cases: over all classes, and for each. `results` are in rank order."""
     objects, size = dataset.objects, len(dataset.classes) + 1
     wanted = np.bincount(objects.labels[~objects.is_crowd], minlength=size)

@@ -40,8 +40,10 @@ def with_ignore_regions(dataset: Dataset) -> Dataset:
     labels, images = labels[labels > 0], images[labels > 0]
     if not (count := len(labels)):
         return dataset
-    frames = dataset.images.frames.round().astype(int)[images].tolist()
-    masks = [msgspec.json.encode({"size": [height, width], "counts": [0, height * width]}) for width, height in frames]
+    image_sizes = dataset.images.mask_sizes[images].tolist()
+    masks = [
+        msgspec.json.encode({"size": [height, width], "counts": [0, height * width]}) for width, height in image_sizes
+    ]
     regions = Objects(
         ids=np.zeros(count, TEXT),
         images=images,

@@ -29,7 +29,7 @@ def overlaps(dataset: Dataset, results: Results, task: Task) -> Overlaps:
     """Return the pairs of a detection and an object of one image whose IoU is `NEAR_MISS` or more."""
     objects = dataset.objects
     truth: Any = np.array(true_masks(dataset)) if task == "segm" else objects.boxes_xywh
-    found: Any = np.array(results.rles(dataset.images.frames)) if task == "segm" else results.boxes_xywh
+    found: Any = np.array(results.rles(dataset.images.annotated_sizes)) if task == "segm" else results.boxes_xywh
     parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
     for detected, labelled in zip(*(rows_by(table.images, len(dataset.images)) for table in (results, objects))):
         for some, near in _neighbourhoods(detected, labelled, found, truth, task):

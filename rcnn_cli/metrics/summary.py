@@ -43,7 +43,7 @@ class Scores(NamedTuple):
     analyses: Mapping[Task, Analysis] = {}  # none for proposals, or if nothing is annotated
 
 
-def brief(figures: Figures) -> Figures:
+def overall_metrics(figures: Figures) -> Figures:
     """Return only the overall AP and AR figures of each task."""
     tasks = {task: figures[task] for task in (*TASKS, "proposals") if task in figures}
     return {
@@ -56,13 +56,13 @@ def main_figures(figures: Figures) -> dict[str, float]:
     """Return the few figures that are logged during training, under names such as `bbox AP`."""
     return {
         f"{task} {name}": some[name] or 0
-        for task, some in brief(figures).items()
+        for task, some in overall_metrics(figures).items()
         for name in ("AP", "AP50", "AR1000")
         if name in some
     }
 
 
-def headline(figures: Figures) -> float:
+def primary_metric(figures: Figures) -> float:
     """The one figure by which two models are compared."""
     if "proposals" in figures:
         return float(figures["proposals"]["AR1000"] or 0)
@@ -99,13 +99,13 @@ def score_detections(
     for task in tasks:
         figures[task], analyses[task] = _task(coco.scored_objects(truth, task), found, task, limit, official, threshold)
     if names := dataset.skeleton.names:
-        most = _POSES if dataset.with_objects(~dataset.objects.is_crowd).object_counts().max() <= _POSES else limit
+        most = _POSES if dataset.without_crowds().object_counts().max() <= _POSES else limit
         best = found[_class_ranks(dataset, found) < min(most, limit)]
         rules = most, official, threshold, oks_sigmas(sigmas, names)
         figures["keypoints"], analyses["keypoints"] = _task(truth, best, "keypoints", *rules)
         figures["keypoints"]["sigmas"] = list(rules[-1])
     boxes = analyses["bbox"]
-    cells = error_analysis.confusion(dataset, found[boxes.verdicts.right | boxes.verdicts.wrong])
+    cells = error_analysis.confusion(dataset, found[boxes.verdicts.true_positive | boxes.verdicts.false_positive])
     figures["bbox"]["confusion"] = error_analysis.confusion_figures(dataset.classes, cells)
     verdicts = boxes.verdicts._replace(missed=boxes.verdicts.missed[: len(dataset.objects)])
     return Scores(dataset, results, figures, analyses | {"bbox": boxes._replace(verdicts=verdicts, confusion=cells)})
@@ -136,7 +136,7 @@ def _task(
     if task == "keypoints":  # an object with no labelled point is not one to find
         is_crowd = dataset.objects.is_crowd | ~dataset.objects.keypoints[..., 2].any(1)
         dataset = replace(dataset, objects=replace(dataset.objects, is_crowd=is_crowd))
-    verdicts = error_analysis.judge(matches[0], dataset, results, threshold)
+    verdicts = error_analysis.classify_detections(matches[0], dataset, results, threshold)
     analysis = Analysis(results, curves, verdicts, resample(dataset, results, matches, draws_of(len(dataset.images))))
     if task == "keypoints":  # the kinds of mistake are those of boxes and masks
         return _figures(dataset, analysis, {}, [{}] * len(dataset.classes)), analysis

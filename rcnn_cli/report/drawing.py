@@ -108,9 +108,9 @@ class Drawing:
         self.pen.rectangle((x, y, x + length, y + _TEXT_SIZE + 3), fill=(*ground, 215))
         self.pen.text((x + 3, y), text, fill=(0, 0, 0), font=font)
 
-    def mask(self, mask: Array, colour: Colour, box: Sequence[float] | None = None) -> None:
-        """Tint where `mask` is true. It covers `box`, or else the whole image."""
-        x1, y1, x2, y2 = (round(side * self.zoom) for side in box) if box else (0, 0, *self.image.size)
+    def mask(self, mask: Array, colour: Colour, box: Sequence[float]) -> None:
+        """Tint where `mask`, which covers `box`, is true."""
+        x1, y1, x2, y2 = (round(side * self.zoom) for side in box)
         stencil = Image.fromarray(mask.astype(np.uint8) * 110).resize(
             (max(1, x2 - x1), max(1, y2 - y1)), Image.Resampling.NEAREST
         )

@@ -56,7 +56,7 @@ def _cases(dataset: Dataset, analysis: Analysis) -> Iterator[_Case]:
     objects, results, mistakes = dataset.objects, analysis.results, analysis.mistakes
     assert mistakes
     names = ["", *dataset.classes]
-    for row in np.flatnonzero(analysis.verdicts.wrong).tolist():
+    for row in np.flatnonzero(analysis.verdicts.false_positive).tolist():
         kind, meant = lost_ap.KINDS[mistakes.kinds[row]], int(mistakes.meant[row])
         what = f"labelled {names[objects.labels[meant]]}" if kind == "wrong_class" else kind.replace("_", " ")
         yield _Case((int(results.labels[row]), "false"), meant, row, f"{results.scores[row]:.2f}, {what}")

@@ -11,7 +11,7 @@ import jinja2
 from rcnn_cli.files.atomic import write_bytes, write_json
 from rcnn_cli.messages import costs, counted, percent, signed, span
 from rcnn_cli.metrics.error_analysis import Cell
-from rcnn_cli.metrics.summary import Analysis, Scores, brief, main_figures
+from rcnn_cli.metrics.summary import Analysis, Scores, main_figures, overall_metrics
 from rcnn_cli.report import svg_charts
 from rcnn_cli.report.gallery import galleries
 from rcnn_cli.report.scenes import badness, scenes
@@ -32,7 +32,7 @@ def write_report(folder: Path, scores: Scores, log: Sequence[Record] = (), itera
     page = {
         "scored": scores.figures["scored"],
         "figures": scores.figures,
-        "overall": brief(scores.figures),
+        "overall": overall_metrics(scores.figures),
         "iterations": iterations,
         "length": len(log),
         "charts": _training_charts(log),

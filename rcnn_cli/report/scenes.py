@@ -29,8 +29,8 @@ def counts_by_image(dataset: Dataset, analysis: Analysis) -> tuple[Array, Array,
     """Return each image's numbers of right detections, false ones and missed objects."""
     verdicts, found, count = analysis.verdicts, analysis.results.images, len(dataset.images)
     return (
-        np.bincount(found[verdicts.right], minlength=count),
-        np.bincount(found[verdicts.wrong], minlength=count),
+        np.bincount(found[verdicts.true_positive], minlength=count),
+        np.bincount(found[verdicts.false_positive], minlength=count),
         np.bincount(dataset.objects.images[verdicts.missed], minlength=count),
     )
 
@@ -80,7 +80,7 @@ def _scene(models: Sequence[tuple[Dataset, Analysis]], image: int, picture: Imag
         rows = rows[np.argsort(~is_bad[rows], kind="stable")][:_MOST_BOXES]  # mistakes have first call on the room
         scores = [f" {score:.2f}" for score in table.scores[rows]] if isinstance(table, Results) else [""] * len(rows)
         names = [dataset.classes[label - 1] for label in table.labels[rows]]
-        zoom = size / images.frames[image]
+        zoom = size / images.annotated_sizes[image]
         marks = _marks(table.boxes_xywh[rows] * np.tile(zoom, 2), names, scores, is_bad[rows], size)
         for place, (mark, points) in enumerate(zip(marks, table.keypoints[rows])):
             mark |= _pose(
@@ -95,7 +95,8 @@ def _scene(models: Sequence[tuple[Dataset, Analysis]], image: int, picture: Imag
         "url": picture and data_url(picture, _BYTES),
         "truth": panel(models[0][0], objects, ~objects.is_crowd, missed),
         "found": [
-            panel(data, it.results, it.verdicts.right | it.verdicts.wrong, it.verdicts.wrong) for data, it in models
+            panel(data, it.results, it.verdicts.true_positive | it.verdicts.false_positive, it.verdicts.false_positive)
+            for data, it in models
         ],
         "counts": [[int(count[image]) for count in counts_by_image(*model)] for model in models],
     }

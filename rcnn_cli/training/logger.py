@@ -3,12 +3,12 @@
 import statistics
 from typing import Any
 
-from rcnn_cli.data.splits.assign import HELD_OUT, data_and_split
+from rcnn_cli.data.splits.scored_sets import HELD_OUT, data_and_split
 from rcnn_cli.evaluation.evaluate import evaluate
 from rcnn_cli.files.atomic import write_bytes
 from rcnn_cli.inference.runner import InferenceRunner
 from rcnn_cli.messages import counted, log, percent
-from rcnn_cli.metrics.summary import Scores, brief, headline, main_figures
+from rcnn_cli.metrics.summary import Scores, main_figures, overall_metrics, primary_metric
 from rcnn_cli.model.detector import Detector
 from rcnn_cli.progress import Progress
 from rcnn_cli.report.html import write_report
@@ -55,7 +55,7 @@ class RunLogger:
         if last and (not lines or lines[-1]["iteration"] < last["iteration"]):
             lines.append(last)
         self.folder.write_log(lines)
-        self.headlines = [headline(line["metrics"]) for line in lines if "metrics" in line]
+        self.headlines = [primary_metric(line["metrics"]) for line in lines if "metrics" in line]
         return bool(lines) and "metrics" in lines[-1]
 
     def add(self, line: Record) -> None:
@@ -86,14 +86,14 @@ class RunLogger:
             self.folder.save_snapshot(snapshot, self.about)
 
     def add_scores(self, line: Record, scores: Scores, model: Detector) -> None:
-        figures = brief(scores.figures)
+        figures = overall_metrics(scores.figures)
         threshold = _suggested_threshold(scores)
         stored = self.folder.best_record().get("metrics")
-        if stored is None or headline(figures) >= headline(stored):
+        if stored is None or primary_metric(figures) >= primary_metric(stored):
             self._write_weights(BEST, model, {"iterations": iterations_done(line), "metrics": figures} | threshold)
             self.best = scores
         self.folder.replace_last_line(line | {"metrics": figures} | threshold)
-        self.headlines.append(headline(figures))
+        self.headlines.append(primary_metric(figures))
         flat = {f"{task}/{name}": value for task, some in figures.items() for name, value in some.items()}
         self._plot(flat | {"val_loss": line["val_loss"]}, line)
         shown = [f"{name} {percent(value)}" for name, value in main_figures(figures).items()]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rcnn_cli.config.architectures import body_of
 from rcnn_cli.data.dataset import Dataset, match_classes
-from rcnn_cli.data.formats.coco import key
+from rcnn_cli.data.formats.coco import normalised_id
 from rcnn_cli.messages import InputError, counted, first_few, log
 from rcnn_cli.model.build import anchor_grid
 from rcnn_cli.model.detector import Detector
@@ -163,7 +163,7 @@ def with_class_names_from(weights: Weights, dataset: Dataset, allow_spare: bool 
     classes = weights.classes
     if classes.are_known:
         return weights
-    by_id = {key(id): name for id, name in dataset.categories}
+    by_id = {normalised_id(id): name for id, name in dataset.categories}
     in_order = tuple(dict.fromkeys(by_id.values())) if weights.origin == "Detectron" else dataset.classes
     if len(in_order) == len(classes.names):
         names = in_order

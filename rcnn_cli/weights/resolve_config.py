@@ -5,7 +5,7 @@ from rcnn_cli.config.merge import Request, build, fit_schedule, settings_of, upd
 from rcnn_cli.config.schema import Config
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.fit_config import fitted_to
-from rcnn_cli.data.formats.coco import key
+from rcnn_cli.data.formats.coco import normalised_id
 from rcnn_cli.data.loading.sampler import visits_of
 from rcnn_cli.data.sources.locate import absolute_data_paths
 from rcnn_cli.messages import InputError, first_few, log
@@ -69,7 +69,7 @@ def with_data(config: Config, request: Request, train: Dataset) -> Config:
 
 def classes_of(train: Dataset) -> Classes:
     ids = train.category_ids()
-    return Classes(train.classes, tuple(key(ids[name]) for name in train.classes))
+    return Classes(train.classes, tuple(normalised_id(ids[name]) for name in train.classes))
 
 
 def for_inference(request: Request, weights: Weights) -> Config:

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these look at p
 
 def test_early_stopping(rcnn, quick, monkeypatch):
     scores = iter([0.1, 0.3, 0.2, 0.3, 0.1])
-    monkeypatch.setattr("rcnn_cli.training.logger.brief", lambda _: {"bbox": {"AP": next(scores)}})
+    monkeypatch.setattr("rcnn_cli.training.logger.overall_metrics", lambda _: {"bbox": {"AP": next(scores)}})
     result = rcnn(*quick, "-o", "run", "--json", "SOLVER.MAX_ITER=20", "TEST.EVAL_PERIOD=1", "SOLVER.PATIENCE=2").json
     assert (result["iterations"], result["stopped_early"]) == (4, True)
     assert "stopped early" in rcnn(*quick, "-o", "run", "SOLVER.MAX_ITER=20", "SOLVER.PATIENCE=2").err

@@ -23,10 +23,10 @@ def check_boxes(dataset: Dataset, findings: Findings) -> Dataset:
     dataset = dataset.with_objects(numeric)
     crammed = dataset.images.names[dataset.object_counts() > MAX_BOXES]
     findings.group("error", name, crammed, "image", f"with over {MAX_BOXES:,} boxes", "Cut them into tiles.")
-    boxes, frames = dataset.objects.boxes_xywh, dataset.images.frames[dataset.objects.images]
-    if len(boxes) and (mistake := format_mistake(boxes, dataset.objects.areas, frames)):
+    boxes, image_sizes = dataset.objects.boxes_xywh, dataset.images.annotated_sizes[dataset.objects.images]
+    if len(boxes) and (mistake := format_mistake(boxes, dataset.objects.areas, image_sizes)):
         findings.add("error", name, f"{mistake} {BOX_FORMAT}")
-    elif len(boxes) >= 8 and (share := _overflows(boxes, frames, 0.05).mean()) > 0.25:
+    elif len(boxes) >= 8 and (share := _overflows(boxes, image_sizes, 0.05).mean()) > 0.25:
         findings.add(
             "warning",
             name,
@@ -36,23 +36,23 @@ def check_boxes(dataset: Dataset, findings: Findings) -> Dataset:
     return dataset
 
 
-def _overflows(boxes: Array, frames: Array, allowance: float) -> Array:
-    return np.asarray(((boxes[:, :2] + boxes[:, 2:] > frames * (1 + allowance) + 1) & (frames > 0)).any(1))
+def _overflows(boxes: Array, image_sizes: Array, allowance: float) -> Array:
+    return np.asarray(((boxes[:, :2] + boxes[:, 2:] > image_sizes * (1 + allowance) + 1) & (image_sizes > 0)).any(1))
 
 
-def format_mistake(boxes: Array, areas: Array, frames: Array) -> str | None:
+def format_mistake(boxes: Array, areas: Array, image_sizes: Array) -> str | None:
     """Return a message naming the format that `boxes` seem to have, or None if they can be COCO's xywh.
 
-    `frames` [N, 2] is the width and height of each box's image.
+    `image_sizes` [N, 2] is the width and height of each box's image.
     """
     first, second = boxes[:, :2], boxes[:, 2:]
     if (boxes <= 1.5).all() and (second < 1).any():
         return "every bbox looks normalised, in fractions of the image's size."
-    if not ((second >= first) & ((second <= frames * 1.02 + 1) | (frames == 0))).all():
+    if not ((second >= first) & ((second <= image_sizes * 1.02 + 1) | (image_sizes == 0))).all():
         return None
     fits_corners = np.isclose(areas, (second - first).prod(1), rtol=0.02)
     fits_sides = np.isclose(areas, second.prod(1), rtol=0.02)
-    if _overflows(boxes, frames, 0).mean() > 0.25 or (fits_corners & ~fits_sides).mean() > 0.5:
+    if _overflows(boxes, image_sizes, 0).mean() > 0.25 or (fits_corners & ~fits_sides).mean() > 0.5:
         return CORNERS
     return None
 
@@ -88,7 +88,7 @@ def scoring_limit(dataset: Dataset, config: Config) -> int:
 
 
 def warn_of_detection_limit(dataset: Dataset, limit: int, findings: Findings) -> None:
-    counts = dataset.with_objects(~dataset.objects.is_crowd).object_counts()
+    counts = dataset.without_crowds().object_counts()
     what = f"with more objects than TEST.DETECTIONS_PER_IM ({limit})"
     fix = f"Raise it above {counts.max(initial=0)} to find them all."
     findings.group("warning", dataset.source, dataset.images.names[counts > limit], "image", what, fix)
@@ -109,7 +109,7 @@ def for_training(dataset: Dataset, config: Config, findings: Findings) -> Datase
     dataset = with_learnable_objects(dataset, config, findings)
     name, names = dataset.source, dataset.images.names
     had_objects = dataset.images.is_annotated
-    has_targets = dataset.with_objects(~dataset.objects.is_crowd).object_counts() > 0
+    has_targets = dataset.without_crowds().object_counts() > 0
     findings.group(
         "warning", name, names[had_objects & ~has_targets], "image", "left with no usable box", "Not trained on."
     )
@@ -129,9 +129,9 @@ def for_training(dataset: Dataset, config: Config, findings: Findings) -> Datase
 
 def clipped(dataset: Dataset) -> Array:
     boxes = dataset.objects.boxes_xywh
-    frames = dataset.images.frames[dataset.objects.images]
-    low = boxes[:, :2].clip(0, frames)
-    high = (boxes[:, :2] + boxes[:, 2:]).clip(0, frames)
+    image_sizes = dataset.images.annotated_sizes[dataset.objects.images]
+    low = boxes[:, :2].clip(0, image_sizes)
+    high = (boxes[:, :2] + boxes[:, 2:]).clip(0, image_sizes)
     return np.concatenate([low, high - low], 1)
 
 

@@ -90,4 +90,4 @@ def compare_classes(annotated: Dataset, train: Dataset, val: Dataset, findings: 
 
 
 def _with_objects(dataset: Dataset) -> set[str]:
-    return set(dataset.with_objects(~dataset.objects.is_crowd).annotated_classes())
+    return set(dataset.without_crowds().annotated_classes())

@@ -17,9 +17,12 @@ _MARGIN = 2  # pixels by which a mask may extend beyond its box
 def check_masks(dataset: Dataset, findings: Findings) -> Dataset:
     """Report faulty masks, and return `dataset` with an empty mask in place of each unusable one."""
     objects, name = dataset.objects, dataset.source
-    frames = dataset.images.frames.round().astype(int).tolist()
+    image_sizes = dataset.images.mask_sizes.tolist()
     extents = np.array(
-        [_usable_extent(objects.masks.row(row), frames[image]) for row, image in enumerate(objects.images.tolist())]
+        [
+            _usable_extent(objects.masks.row(row), image_sizes[image])
+            for row, image in enumerate(objects.images.tolist())
+        ]
     ).reshape(-1, 4)
     is_fraction = (extents[:, :2] + extents[:, 2:] <= 1.01).all(1) & (objects.boxes_xywh[:, 2:] > _MARGIN).any(1)
     what = "whose `segmentation` is in fractions of the picture, beside a `bbox` in pixels"
@@ -50,10 +53,10 @@ def _lie_off(extents: Array, boxes: Array) -> Array:
     return np.asarray((high - low).clip(min=0).prod(1) < extents[:, 2:].prod(1) / 2)
 
 
-def _usable_extent(written: Array, frame: list[int]) -> list[float]:
+def _usable_extent(written: Array, image_size: list[int]) -> list[float]:
     """Return the xywh bounding box of a mask given as JSON bytes, or four NaNs if the mask cannot be used."""
     with suppress(*UNREADABLE):
         mask = parse_mask(written)
-        if fits(mask, frame) and (not isinstance(mask, Rle) or rle_ops.area(as_rle(mask, *frame)) > 0):
+        if fits(mask, image_size) and (not isinstance(mask, Rle) or rle_ops.area(as_rle(mask, *image_size)) > 0):
             return extent_xywh(mask)
     return [math.nan] * 4

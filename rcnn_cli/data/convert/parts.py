@@ -15,7 +15,7 @@ from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.checks.images import check_images
 from rcnn_cli.data.dataset import Dataset
 from rcnn_cli.data.formats.any_format import as_dataset, read_records
-from rcnn_cli.data.formats.coco import CocoFile, key
+from rcnn_cli.data.formats.coco import CocoFile, normalised_id
 from rcnn_cli.data.formats.keypoints import parse_keypoints
 from rcnn_cli.data.formats.labelme import embedded_folder
 from rcnn_cli.data.formats.per_image import Records
@@ -47,8 +47,8 @@ class Part(NamedTuple):
     def picture_paths(self) -> list[Path]:
         return [Path(os.fsdecode(path)) for path in self.dataset.images.paths.tolist()]
 
-    def frames(self) -> list[list[int]]:
-        return list(self.dataset.images.frames.round().astype(int).tolist())
+    def mask_sizes(self) -> list[list[int]]:
+        return list(self.dataset.images.mask_sizes.tolist())
 
     def keypoints(self, annotation: Record) -> list[float]:
         """Return an annotation's x, y and visibility for each point, or nothing if it has no keypoints."""
@@ -60,15 +60,15 @@ class Part(NamedTuple):
         )
 
     def image_records(self) -> list[Record]:
-        by_id = {key(image["id"]): image for image in self.file["images"]}
-        return [by_id[key(id)] for id in self.dataset.images.own_ids()]
+        by_id = {normalised_id(image["id"]): image for image in self.file["images"]}
+        return [by_id[normalised_id(id)] for id in self.dataset.images.own_ids()]
 
     def object_records(self) -> list[Record]:
         return [self.file["annotations"][place] for place in self.dataset.objects.places.tolist()]
 
     def category_records(self) -> dict[str, Record]:
-        by_id = {key(category["id"]): category for category in self.file.get("categories") or ()}
-        return {name: by_id[key(id)] for name, id in self.dataset.category_ids().items()}
+        by_id = {normalised_id(category["id"]): category for category in self.file.get("categories") or ()}
+        return {name: by_id[normalised_id(id)] for name, id in self.dataset.category_ids().items()}
 
 
 def read_parts(config: Config, findings: Findings) -> list[Part]:

@@ -7,7 +7,7 @@ import msgspec
 
 from rcnn_cli.data.checks.findings import Findings
 from rcnn_cli.data.convert.parts import Files, Part, Record, classes_of, picture_names
-from rcnn_cli.data.formats.coco import key
+from rcnn_cli.data.formats.coco import normalised_id
 from rcnn_cli.data.segmentation import UNREADABLE, parse_mask
 
 
@@ -26,7 +26,7 @@ def coco_files(parts: Sequence[Part], findings: Findings) -> Files:
             files |= {f"images/{name}": path for name, path in zip(some, part.picture_paths())}
             listed = [
                 record | {"id": next(image_ids), "file_name": name, "width": width, "height": height}
-                for record, name, (width, height) in zip(part.image_records(), some, part.frames())
+                for record, name, (width, height) in zip(part.image_records(), some, part.mask_sizes())
             ]
             annotations += _annotations(part, listed, categories)
             images += listed
@@ -45,7 +45,7 @@ def coco_files(parts: Sequence[Part], findings: Findings) -> Files:
 
 def _kept_or_counted(ids: Sequence[float | str | None], barred: int | None = None) -> list[int]:
     """Keep ids that are distinct whole numbers, none of them `barred`. Otherwise count from 1."""
-    whole = [number for id in ids if id is not None and isinstance(number := key(id), int)]
+    whole = [number for id in ids if id is not None and isinstance(number := normalised_id(id), int)]
     return whole if len(set(whole) - {barred}) == len(ids) else list(range(1, len(ids) + 1))
 
 

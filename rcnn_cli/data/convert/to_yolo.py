@@ -57,9 +57,9 @@ def _label_texts(
     part: Part, classes: list[str], kpt_shape: tuple[int, int], as_polygons: bool, findings: Findings
 ) -> list[str]:
     """Return the content of each image's label file, and report what YOLO cannot hold."""
-    dataset, records, frames = part.dataset.with_classes(classes), part.object_records(), part.frames()
+    dataset, records, image_sizes = part.dataset.with_classes(classes), part.object_records(), part.mask_sizes()
     objects = dataset.objects
-    sizes, inside = dataset.images.frames[objects.images], clipped(dataset)
+    sizes, inside = dataset.images.annotated_sizes[objects.images], clipped(dataset)
     is_crowd, is_empty = objects.is_crowd, inside[:, 2:].min(1) <= 0
     kept = ~is_crowd & ~is_empty
     fractions = _centred(objects.boxes_xywh, sizes)
@@ -67,7 +67,7 @@ def _label_texts(
     fractions[is_clipped] = _centred(inside, sizes)[is_clipped]
     outlines = list(_outlines(part))
     has_mask = kept & np.array([outline is not None for outline in outlines], bool)
-    lines: list[list[str]] = [[] for _ in frames]
+    lines: list[list[str]] = [[] for _ in image_sizes]
     is_moved, loses_points = np.zeros((2, len(objects)), bool)
     for row in np.flatnonzero(kept).tolist():
         numbers = fractions[row]
@@ -123,21 +123,21 @@ def _pose(keypoints: list[float], kpt_shape: tuple[int, int], size: Array) -> tu
 
 
 def _outlines(part: Part) -> Iterator[Array | None]:
-    objects, frames = part.dataset.objects, part.frames()
+    objects, image_sizes = part.dataset.objects, part.mask_sizes()
     for row, image in enumerate(objects.images.tolist()):
-        yield None if objects.is_crowd[row] else _outline(objects.masks.row(row), frames[image])
+        yield None if objects.is_crowd[row] else _outline(objects.masks.row(row), image_sizes[image])
 
 
-def _outline(written: Array, frame: list[int]) -> Array | None:
+def _outline(written: Array, image_size: list[int]) -> Array | None:
     """Return a mask as one polygon [P, 2], or None if there is no usable mask."""
     with suppress(*UNREADABLE):
-        if not fits(mask := parse_mask(written), frame):
+        if not fits(mask := parse_mask(written), image_size):
             return None
-        rings = _traced(mask, frame) if isinstance(mask, Rle) else [np.reshape(part, (-1, 2)) for part in mask]
+        rings = _traced(mask, image_size) if isinstance(mask, Rle) else [np.reshape(part, (-1, 2)) for part in mask]
         return joined(rings) if rings else None
     return None
 
 
-def _traced(mask: Rle, frame: list[int]) -> list[Array]:
+def _traced(mask: Rle, image_size: list[int]) -> list[Array]:
     left, top, width, height = map(int, extent_xywh(mask))
-    return traced(rle_ops.decode(as_rle(mask, *frame))[top : top + height, left : left + width], left, top)
+    return traced(rle_ops.decode(as_rle(mask, *image_size))[top : top + height, left : left + width], left, top)

@@ -78,7 +78,7 @@ class CocoFile(Struct):
     categories: list[CocoCategory] | None = None
 
 
-def key(id: Id) -> Id:
+def normalised_id(id: Id) -> Id:
     """Normalise an id for use as a dictionary key, so that 1, 1.0 and "1" are the same."""
     if isinstance(id, str):
         return int(number[1]) if (number := _WHOLE_NUMBER.fullmatch(id)) else id
@@ -87,12 +87,12 @@ def key(id: Id) -> Id:
 
 def sort_key(id: Id) -> tuple[bool, Id]:
     """Return a key that sorts numeric ids before text ids."""
-    return isinstance(key(id), str), key(id)
+    return isinstance(normalised_id(id), str), normalised_id(id)
 
 
 def look_up(ids: Sequence[Id | None], places: dict[Id, int]) -> Array:
-    """Return `places[key(id)]` for each of `ids`, as an array, with -1 for an id that is missing."""
-    distinct = {id: -1 if id is None else places.get(key(id), -1) for id in set(ids)}
+    """Return `places[normalised_id(id)]` for each of `ids`, as an array, with -1 for an id that is missing."""
+    distinct = {id: -1 if id is None else places.get(normalised_id(id), -1) for id in set(ids)}
     return np.fromiter(map(distinct.__getitem__, ids), np.int64, len(ids))
 
 
@@ -139,7 +139,7 @@ def dataset_of(
     listed = (file.categories or []) if literal or all_classes else _without_background(file, source, findings)
     classes, categories = _classes(listed, annotations, source, findings)
     label_of_class = {name: label for label, name in enumerate(classes, 1)}
-    labels = {key(id): label_of_class[name] for id, name in categories}
+    labels = {normalised_id(id): label_of_class[name] for id, name in categories}
     objects = _objects(annotations, places, labels, with_masks)
     if not literal:
         masks = [annotation.segmentation for annotation in annotations]
@@ -158,14 +158,14 @@ def dataset_of(
 def _image_places(images: list[CocoImage], source: str, findings: Findings) -> dict[Id, int]:
     names = defaultdict(list)
     for image in images:
-        names[key(image.id)].append(image.name)
+        names[normalised_id(image.id)].append(image.name)
     shared = [f"{id}: {' and '.join(files[:3])}" for id, files in names.items() if len(files) > 1]
     findings.group("error", source, shared, "id", "given to several images", "Give each image an id of its own.")
     repeated = [name for name, count in Counter(image.name for image in images).items() if name and count > 1]
     findings.group("warning", source, repeated, "file", "listed more than once", "Each entry has only its own boxes.")
     if not images:
         findings.add("error", source, "it lists no images.")
-    return {key(image.id): place for place, image in enumerate(images)}
+    return {normalised_id(image.id): place for place, image in enumerate(images)}
 
 
 def _images(images: list[CocoImage], annotated: Array, labels: dict[Id, int]) -> Images:
@@ -182,7 +182,9 @@ def _images(images: list[CocoImage], annotated: Array, labels: dict[Id, int]) ->
         digests=np.zeros(count, np.uint64),
         contents=np.zeros(count, np.uint64),
         thumbnails=np.zeros((count, *THUMBNAIL), np.uint8),
-        videos=np.array(["" if image.video_id is None else str(key(image.video_id)) for image in images], TEXT),
+        videos=np.array(
+            ["" if image.video_id is None else str(normalised_id(image.video_id)) for image in images], TEXT
+        ),
         is_federated=np.array([image.neg_category_ids is not None for image in images], bool),
         absent=_label_lists([image.neg_category_ids or [] for image in images], labels),
         incomplete=_label_lists([image.not_exhaustive_category_ids or [] for image in images], labels),
@@ -199,13 +201,13 @@ def _without_background(file: CocoFile, source: str, findings: Findings) -> list
     """Return the categories without unused ones named like "background", which labelme and many scripts add."""
     used = _used_categories(file.annotations or [])
     listed = file.categories or []
-    empty = [each for each in listed if key(each.id) not in used and _BACKGROUND.fullmatch(_name(each))]
+    empty = [each for each in listed if normalised_id(each.id) not in used and _BACKGROUND.fullmatch(_name(each))]
     findings.group("note", source, [each.name for each in empty], "name", "with no annotations", "Not a class.")
     return [each for each in listed if each not in empty]
 
 
 def _used_categories(annotations: Sequence[CocoAnnotation]) -> set[Id]:
-    return {key(id) for id in {annotation.category_id for annotation in annotations} if id is not None}
+    return {normalised_id(id) for id in {annotation.category_id for annotation in annotations} if id is not None}
 
 
 def _classes(
@@ -220,14 +222,14 @@ def _classes(
 
     def is_heading(category: CocoCategory) -> bool:
         others = children[str(category.name)] - (category.supercategory == category.name)
-        return category.name is not None and key(category.id) not in used and others > 0
+        return category.name is not None and normalised_id(category.id) not in used and others > 0
 
     headings = [category.name for category in listed if is_heading(category)]
     findings.group("note", source, headings, "name", "used only as a supercategory", "Not counted as a class.")
     categories = tuple(dict.fromkeys((category.id, _name(category)) for category in listed if not is_heading(category)))
     names = defaultdict(set)
     for id, name in categories:
-        names[key(id)].add(name)
+        names[normalised_id(id)].add(name)
     clashes = [f"{id}: {' and '.join(sorted(some))}" for id, some in names.items() if len(some) > 1]
     findings.group("error", source, clashes, "id", "given to several categories", "Give each an id of its own.")
     merged = [name for name, count in Counter(chain.from_iterable(names.values())).items() if count > 1]
@@ -238,7 +240,7 @@ def _classes(
 
 def _name(category: CocoCategory) -> str:
     written = "" if category.name is None else unicodedata.normalize("NFC", str(category.name)).strip()
-    return written or str(key(category.id))
+    return written or str(normalised_id(category.id))
 
 
 def _objects(

@@ -21,7 +21,7 @@ class Results(Table):
     boxes_xywh: Array  # in the annotation file's coordinates
     scores: Array
     areas: Array  # these decide which size range (small, medium, large) a false positive counts in
-    masks: Array  # the `counts` of a compressed RLE whose size is that in `Images.frames`, or empty text
+    masks: Array  # the `counts` of a compressed RLE whose size is that in `Images.mask_sizes`, or empty text
     keypoints: Array  # [N, J, 3] as x, y and a confidence; J is 0 if there are none
 
     def __len__(self) -> int:
@@ -34,8 +34,8 @@ class Results(Table):
         ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
         return ranks
 
-    def rles(self, frames: Array) -> list[dict[str, Any]]:
-        sizes = frames.round().astype(int)[self.images, ::-1].tolist()
+    def rles(self, image_sizes: Array) -> list[dict[str, Any]]:
+        sizes = image_sizes.round().astype(int)[self.images, ::-1].tolist()
         return [{"size": size, "counts": counts} for size, counts in zip(sizes, self.masks.tolist())]
 
 
@@ -49,15 +49,15 @@ class Result(msgspec.Struct, gc=False, omit_defaults=True):
 
 
 def result_rows(
-    results: Results, image_ids: Sequence[Id], category_ids: Sequence[Id | None], frames: Array
+    results: Results, image_ids: Sequence[Id], category_ids: Sequence[Id | None], image_sizes: Array
 ) -> list[Result]:
     """Convert `results` to the rows of a COCO results file.
 
-    `category_ids[label - 1]` is a label's category id, and a class whose id is None is left out. `frames` [I, 2] is
-    each image's width and height.
+    `category_ids[label - 1]` is a label's category id, and a class whose id is None is left out. `image_sizes` [I, 2]
+    is each image's width and height.
     """
     columns = (results.images.tolist(), results.labels.tolist(), results.scores.tolist(), results.boxes_xywh.tolist())
-    masks: Sequence[Any] = results.rles(frames) if results.masks.any() else [None] * len(results)
+    masks: Sequence[Any] = results.rles(image_sizes) if results.masks.any() else [None] * len(results)
     points = results.keypoints.reshape(len(results), 3 * results.keypoints.shape[1]).tolist()
     return [
         Result(image_ids[image], category, score, box, mask, numbers or None)
@@ -74,4 +74,6 @@ def encode_results(results: Results, dataset: Dataset) -> bytes:
         )
     by_name = dataset.category_ids()
     category_ids = [by_name.get(name) for name in dataset.classes]
-    return msgspec.json.encode(result_rows(results, dataset.images.own_ids(), category_ids, dataset.images.frames))
+    return msgspec.json.encode(
+        result_rows(results, dataset.images.own_ids(), category_ids, dataset.images.annotated_sizes)
+    )

@@ -14,7 +14,7 @@ from rcnn_cli.data.checks.boxes import BOX_FORMAT, CORNERS, format_mistake
 from rcnn_cli.data.checks.findings import Findings, Level
 from rcnn_cli.data.dataset import TEXT, Array, Dataset, Id, match_classes
 from rcnn_cli.data.file_names import match_names
-from rcnn_cli.data.formats.coco import WrittenBox, boxes_of, key, look_up
+from rcnn_cli.data.formats.coco import WrittenBox, boxes_of, look_up, normalised_id
 from rcnn_cli.data.formats.coco_results import Results
 from rcnn_cli.data.formats.keypoints import parse_keypoints
 from rcnn_cli.data.segmentation import UNREADABLE, Polygons, Rle, as_rle, fits, parse_mask
@@ -87,7 +87,7 @@ class ResultsFile:
     def _images(self, dataset: Dataset, findings: Findings) -> Array:
         """Each detection's row in `dataset.images`, or -1."""
         ids, names = dataset.images.own_ids(), dataset.images.names.tolist()
-        places = {key(id): place for place, id in enumerate(ids)}
+        places = {normalised_id(id): place for place, id in enumerate(ids)}
         # A text id that the file lacks is a name, with or without its extension.
         by_stem = {name: rows[0] for name, rows in _by_stem(names).items() if len(rows) == 1}
         images = look_up([row.image_id for row in self.rows], {**by_stem, **places})
@@ -98,8 +98,8 @@ class ResultsFile:
         unknown = self._values("image_id", ~is_named & (images < 0))
         fix = "Give the annotation file that these detections were made for."
         findings.group("error", self.name, unknown, "`image_id` value", f"that {dataset.source} does not list", fix)
-        counts = Counter(map(key, ids)) if len(dataset.files) > 1 else Counter()
-        shared = [id for id in self._values("image_id", ~is_named & (images >= 0)) if counts[key(id)] > 1]
+        counts = Counter(map(normalised_id, ids)) if len(dataset.files) > 1 else Counter()
+        shared = [id for id in self._values("image_id", ~is_named & (images >= 0)) if counts[normalised_id(id)] > 1]
         fix = "Give each detection its `file_name`, or score one file at a time."
         findings.group("error", self.name, shared, "`image_id` value", f"in several of {dataset.source}", fix)
         return images
@@ -118,7 +118,7 @@ class ResultsFile:
     def _labels(self, dataset: Dataset, findings: Findings) -> Array:
         """Each detection's label, or -1."""
         by_name = {name: label for label, name in enumerate(dataset.classes, 1)}
-        by_id = {key(id): by_name[name] for id, name in dataset.categories}
+        by_id = {normalised_id(id): by_name[name] for id, name in dataset.categories}
         labels = look_up([row.category_id for row in self.rows], by_id)
         names = [row.name or row.category_name for row in self.rows]
         spellings = match_classes(list({name for name in names if isinstance(name, str)}), dataset.classes)
@@ -155,19 +155,19 @@ class ResultsFile:
         return list(dict.fromkeys(getattr(self.rows[place], field) for place in np.flatnonzero(marked)))
 
     def _add_masks(self, results: Results, dataset: Dataset, findings: Findings) -> None:
-        frames = dataset.images.frames.round().astype(int).tolist()
+        image_sizes = dataset.images.mask_sizes.tolist()
         unfit, empty, fractions = [], [], 0
         for place in np.flatnonzero(results.images >= 0).tolist():
-            width, height = frame = frames[results.images[place]]
+            width, height = image_size = image_sizes[results.images[place]]
             mask = _mask_of(self.rows[place])
             if mask == []:
                 empty.append(place + 1)
                 mask = Rle((height, width), [height * width])
-            if mask is None or not fits(mask, frame):
+            if mask is None or not fits(mask, image_size):
                 unfit.append(place + 1)
                 continue
             fractions += not isinstance(mask, Rle) and max(map(max, mask)) <= 1.01
-            rle = as_rle(mask, *frame)
+            rle = as_rle(mask, *image_size)
             results.masks[place] = rle["counts"].decode()
             if not self.rows[place].bbox:
                 results.boxes_xywh[place] = rle_ops.toBbox(rle)
@@ -199,7 +199,7 @@ def _by_stem(names: Sequence[str]) -> dict[Id, list[int]]:
     rows: dict[Id, list[int]] = {}
     for row, name in enumerate(names):
         for spelling in {name, Path(name).stem}:
-            if isinstance(key(spelling), str):
+            if isinstance(normalised_id(spelling), str):
                 rows.setdefault(spelling, []).append(row)
     return rows
 
@@ -218,8 +218,8 @@ def _format_mistake(results: Results, dataset: Dataset) -> str | None:
         return CORNERS
     if as_centres > 4 * as_written + 4:
         return "every bbox looks like a centre and a size."
-    frames = dataset.images.frames[results.images]
-    return None if as_written > as_corners else format_mistake(results.boxes_xywh, results.areas, frames)
+    image_sizes = dataset.images.annotated_sizes[results.images]
+    return None if as_written > as_corners else format_mistake(results.boxes_xywh, results.areas, image_sizes)
 
 
 def _hits(results: Results, dataset: Dataset) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from hotcoco import mask as rle_ops
 from PIL import Image
 
-from rcnn_cli.data.formats.coco import key
+from rcnn_cli.data.formats.coco import normalised_id
 from rcnn_cli.data.formats.per_image import Shape, Sheet, polygon_area
 from rcnn_cli.data.images.decode import MAX_PIXELS, ImageError, decoding
 from rcnn_cli.data.segmentation import Rle, as_rle, extent_xywh
@@ -57,7 +57,7 @@ def read_labelme(path: Path, malformed: list[str], skipped: list[str]) -> Sheet:
         if drawn.shape_type in _WITHOUT_AREA or drawn.label in _NOT_CLASSES:
             skipped.append(f"{id} {drawn.label if drawn.label in _NOT_CLASSES else drawn.shape_type}")
         else:
-            group = "" if drawn.group_id is None else key(drawn.group_id)
+            group = "" if drawn.group_id is None else normalised_id(drawn.group_id)
             groups[id if group == "" else (drawn.label, group)].append((id, drawn))
     shapes = []
     for (id, first), *rest in groups.values():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rcnn_cli.data.dataset import Array, Dataset, Id, Ragged
-from rcnn_cli.data.formats.coco import key, look_up
+from rcnn_cli.data.formats.coco import look_up, normalised_id
 from rcnn_cli.files.atomic import atomic_write
 from rcnn_cli.files.downloads import fetch
 from rcnn_cli.files.read import require_known_version
@@ -47,7 +47,7 @@ def with_proposals(dataset: Dataset, source: str) -> Dataset:
             f"{source} is not a proposal file, such as `rcnn eval` writes for an RPN: {error!r}."
         ) from error
     images = dataset.images
-    rows = look_up(images.own_ids(), {key(id): row for row, id in enumerate(stored.ids)})
+    rows = look_up(images.own_ids(), {normalised_id(id): row for row, id in enumerate(stored.ids)})
     absent = rows < 0
     if stored.names is not None and not absent.all():
         absent |= np.array(stored.names)[rows] != images.names

@@ -69,9 +69,9 @@ def _labelled_image(dataset: Dataset, sample: SampleSpec, config: Config) -> Lab
         points = objects.keypoints * [*dataset.images.box_scales[image], 1] - (*origin, 0)
     if config.MODEL.MASK_ON:
         masks = np.zeros((len(objects), *pixels.shape[:2]), bool)
-        frame = dataset.images.frames[image].round().astype(int).tolist()
+        image_size = dataset.images.mask_sizes[image].tolist()
         for row in np.flatnonzero(objects.masks.lengths).tolist():
-            drawn = Image.fromarray(rle_ops.decode(as_rle(parse_mask(objects.masks.row(row)), *frame)))
+            drawn = Image.fromarray(rle_ops.decode(as_rle(parse_mask(objects.masks.row(row)), *image_size)))
             masks[row] = drawn.resize(size, Image.Resampling.NEAREST).crop(sample.region)
     return LabelledImage(pixels, boxes, objects.labels.copy(), masks, dataset.images.names[image], keypoints=points)
 

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 import numpy as np
 
 from rcnn_cli.data.dataset import Array, Dataset
-from rcnn_cli.data.formats.coco import key
+from rcnn_cli.data.formats.coco import normalised_id
 from rcnn_cli.messages import counted
 
 
 def fingerprint(dataset: Dataset) -> str:
     """Return a summary and checksum of the images and annotations that does not depend on where they are stored."""
     images, objects = dataset.images, dataset.objects
-    categories = sorted((name, str(key(id)).removesuffix(".0")) for id, name in dataset.categories)
+    categories = sorted((name, str(normalised_id(id)).removesuffix(".0")) for id, name in dataset.categories)
     more = (images.contents, objects.areas, images.is_federated, *images.absent.flat(), *images.incomplete.flat())
     return _described(dataset, (dataset.classes, categories), more)
 
