@@ -1,21 +1,28 @@
 """Time a training step and inference, in rcnn and in torchvision, with the same weights, pictures and boxes.
 
-The pictures are already on the device, and each contender has a process of its own. "stock" is torchvision as it comes.
-"tuned" adds channels last, fused SGD and the chosen precision, and on a GPU cudnn.benchmark and a compiled backbone.
+The pictures are already on the device, and each contender has a process of its own. On a CPU they take turns, so that a
+machine whose speed drifts treats them alike. The peers are:
+
+  stock     torchvision as it comes
+  tuned     with channels last, fused SGD and the chosen precision, and on a GPU cudnn.benchmark
+  compiled  that, with its backbone and heads under torch.compile, and for inference their weights frozen
+  onnx      for inference on a CPU, its own ONNX export in ONNX Runtime
 """
 
 import argparse
+import io
+import multiprocessing
 import platform
-import statistics
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from benchmark_files import alone
 from torchvision.models import detection, resnet50
 from torchvision.ops import FrozenBatchNorm2d
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
@@ -97,9 +104,9 @@ def ours(options, work, examples):
     return infer
 
 
-def peer(options, work, tuned):
+def peer(options, work, kind):
     """torchvision's step or inference, as a function of pictures and targets that are on the device."""
-    device, model = torch.device(options.device), their_model(options.model, options.size)
+    device, model, tuned = torch.device(options.device), their_model(options.model, options.size), kind != "stock"
     model.to(device, memory_format=torch.channels_last if tuned else torch.preserve_format).train(work != "infer")
     mixed = torch.autocast(device.type, DTYPES[options.precision], enabled=tuned and options.precision != "fp32")
     torch.backends.cudnn.benchmark = tuned
@@ -107,8 +114,11 @@ def peer(options, work, tuned):
         model.backbone.register_forward_pre_hook(
             lambda _, given: given[0].contiguous(memory_format=torch.channels_last)
         )
-    if tuned and options.compile:
-        model.backbone.compile()
+    if kind == "compiled":
+        torch._inductor.config.freezing = work == "infer"
+        heads = [model.head] if options.model == "retinanet" else [model.rpn.head, model.roi_heads.box_head]
+        for part in (model.backbone, *heads):
+            part.compile()
     solver = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], RATE, 0.9, fused=tuned)
 
     def gradient(pictures, targets):
@@ -128,37 +138,72 @@ def peer(options, work, tuned):
     return {"gradient": gradient, "train": train, "infer": infer}[work]
 
 
-def theirs(options, work, examples, tuned):
+def in_onnx_runtime(options, picture):
+    import onnxruntime
+
+    graph, settings = io.BytesIO(), onnxruntime.SessionOptions()
+    torch.onnx.export(their_model(options.model, options.size).eval(), ([picture],), graph, dynamo=False)
+    settings.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(graph.getvalue(), settings)
+    return lambda: len(session.run(None, {session.get_inputs()[0].name: picture.numpy()})[0])
+
+
+def theirs(options, work, examples, kind):
     device = options.device
     pictures = [torch.from_numpy(example.pixels).to(device).permute(2, 0, 1).contiguous() / 255 for example in examples]
+    if kind == "onnx":
+        return in_onnx_runtime(options, *pictures)
     targets = [
         {name: torch.from_numpy(getattr(each, f"gt_{name}")).to(device) for name in ("boxes", "labels")}
         for each in examples
     ]
     for target in targets if options.model == "mask" else ():
         target["masks"] = torch.ones(OBJECTS, *options.size[::-1], dtype=torch.uint8, device=device)
-    return partial(peer(options, work, tuned), pictures, targets)
+    return partial(peer(options, work, kind), pictures, targets)
 
 
-def measure(options, contender, work, batch):
-    """Images a second, the seconds that set-up and warm-up took, peak GPU memory, and detections an image."""
-    started, examples, on_gpu = time.perf_counter(), list(examples_of(options.size, batch)), options.device != "cpu"
-    run = (
-        ours(options, work, examples) if contender == "rcnn" else theirs(options, work, examples, contender == "tuned")
-    )
+class Contender:
+    """Lives in a process of its own, whose methods `race` calls."""
 
-    def timed(count):
+    run = None
+
+    @classmethod
+    def prepare(cls, options, name, work, batch):
+        """Return the seconds that set-up and warm-up took, peak GPU memory, and detections an image."""
+        started, examples = time.perf_counter(), list(examples_of(options.size, batch))
+        cls.run = ours(options, work, examples) if name == "rcnn" else theirs(options, work, examples, name)
+        found = [cls.run() for _ in range(2 if options.device == "cpu" else 4)][-1]
+        memory = torch.cuda.max_memory_allocated() / 2**30 if options.device.startswith("cuda") else None
+        return time.perf_counter() - started, memory, None if found is None else int(found) / batch
+
+    @classmethod
+    def seconds(cls, on_gpu):
+        count, wait = (5, torch.accelerator.synchronize) if on_gpu else (1, lambda: None)
+        wait()
         start = time.perf_counter()
-        outputs = [run() for _ in range(count)]
-        if on_gpu:
-            torch.accelerator.synchronize()
-        return (time.perf_counter() - start) / count, outputs[-1]
+        for _ in range(count):
+            cls.run()
+        wait()
+        return (time.perf_counter() - start) / count
 
-    _, found = timed(4 if on_gpu else 2)
-    warm_up = time.perf_counter() - started
-    seconds = statistics.median(timed(5 if on_gpu else 1)[0] for _ in range(3))
-    memory = torch.cuda.max_memory_allocated() / 2**30 if options.device.startswith("cuda") else None
-    return batch / seconds, warm_up, memory, None if found is None else int(found) / batch
+
+def race(options, names, work, batch):
+    """For each of `names`, its images a second in every round, and what `Contender.prepare` returns."""
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
+        facts = {
+            name: pool.submit(Contender.prepare, options, name, work, batch).result() for name, pool in pools.items()
+        }
+        rates = {name: [] for name in names}
+        for _ in range(options.rounds):
+            for name, pool in pools.items():
+                rates[name].append(batch / pool.submit(Contender.seconds, options.device != "cpu").result())
+    return {name: (np.array(rates[name]), facts[name]) for name in names}
+
+
+def with_spread(values):
+    return f"{np.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def profile(options, batch):
@@ -180,32 +225,26 @@ def parsed(parser, **defaults):
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=list(DTYPES), help="of rcnn and the tuned peer; as `rcnn` chooses")
     parser.add_argument("--size", type=int, nargs=2, help="width and height; 1333 800 on a GPU, 640 480 on a CPU")
-    parser.add_argument(
-        "--compile", action=argparse.BooleanOptionalAction, help="the tuned backbone; on by default on a GPU"
-    )
     parser.set_defaults(**defaults)
     options = parser.parse_args()
     device = choose_device(options.device)
     on_gpu, options.device = device.type != "cpu", str(device)
     options.size = options.size or ([1333, 800] if on_gpu else [640, 480])
     options.precision = options.precision or usual_precision(device)
-    options.compile = on_gpu if options.compile is None else options.compile
     hardware = (
         torch.cuda.get_device_name()
         if device.type == "cuda"
         else f"{platform.machine()}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
     )
-    print(
-        f"{options.model} R-50-FPN at {options.size} in {options.precision}; {hardware}; torch {torch.__version__}; "
-        f"compiled peer: {options.compile}"
-    )
+    print(f"{options.model} R-50-FPN at {options.size} in {options.precision}; {hardware}; torch {torch.__version__}")
     return options
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=["faster", "mask", "retinanet"], default="faster")
-    parser.add_argument("--peers", nargs="+", choices=["stock", "tuned"], default=["stock", "tuned"])
+    parser.add_argument("--peers", nargs="+", choices=["stock", "tuned", "compiled", "onnx"], help="all but stock")
+    parser.add_argument("--rounds", type=int, default=7, help="timings of each; the median and range are shown")
     parser.add_argument("--profile", action="store_true", help="list where our training step's time goes, and end")
     options = parsed(parser)
     on_gpu = options.device != "cpu"
@@ -216,18 +255,24 @@ def main():
     for work, batch in (
         [("train", 16), ("train", 2), ("infer", 16), ("infer", 1)] if on_gpu else [("train", 2), ("infer", 1)]
     ):
-        results = {name: alone(measure, options, name, work, batch) for name in ["rcnn", *options.peers]}
+        peers = options.peers or ["tuned", "compiled", "onnx"]
+        can_export = work == "infer" and not on_gpu and options.precision == "fp32"
+        names, results = ["rcnn", *(name for name in peers if name != "onnx" or can_export)], {}
+        for together in [[name] for name in names] if on_gpu else [names]:  # a card may not hold them all
+            results |= race(options, together, work, batch)
+        our_rates = results["rcnn"][0]
         rows = [
             [
                 name,
-                *("-" if figure is None else f"{figure:.2f}" for figure in figures),
-                f"{results['rcnn'][0] / figures[0]:.2f}x",
+                with_spread(rates),
+                with_spread(our_rates / rates),
+                *("-" if x is None else f"{x:.1f}" for x in facts),
             ]
-            for name, figures in results.items()
+            for name, (rates, facts) in results.items()
         ]
-        print_table([f"{work}, batch {batch}", "images/s", "warm-up s", "GiB", "detections", "rcnn is"], rows)
-        speed, best = results["rcnn"][0], max(results[name][0] for name in options.peers)
-        summary.append(f"{work} {batch}: {speed:.1f}/s, {speed / best:.2f}x")
+        print_table([f"{work}, batch {batch}", "images/s", "rcnn is", "warm-up s", "GiB", "detections"], rows)
+        ratio = min(np.median(our_rates / results[name][0]) for name in names[1:])
+        summary.append(f"{work} {batch}: {np.median(our_rates):.1f}/s, {ratio:.2f}x")
     print("; ".join(summary))
 
 

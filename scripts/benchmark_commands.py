@@ -41,7 +41,7 @@ class Files(torch.utils.data.Dataset):
 def their_loop(options, work, run):
     """The time at which each batch is done."""
     config = build(*read_layers(str(run / "config.yaml")))
-    data, step, device = read_data(config, Findings()), peer(options, work, tuned=True), options.device
+    data, step, device = read_data(config, Findings()), peer(options, work, "tuned"), options.device
     order = TrainingSampler(data.train.images.sizes, config)
     if work == "train":
         dataset, batches = data.train, [[slot.image for slot in order(at).samples] for at in range(options.steps)]

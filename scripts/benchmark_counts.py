@@ -92,18 +92,21 @@ def traffic(work):
 
 
 def count_step(name, objects):
-    """On 640x384 pictures that are enlarged to 1333x800. Feeding counts as launches, and not as traffic."""
+    """On 640x384 pictures that are enlarged to 1333x800, or on a recipe's crops. Feeding counts only as launches."""
     config, runtime = build(*read_layers(name), {"MODEL.NUM_CLASSES": 81}), start_runtime(Hardware("cuda"))
-    to = resize_transform(np.array([640, 384]), 800, 1333, config.conventions.resize)
-    examples = examples_of((640, 384), config.batch_size, int(objects))
-    host_batch = collate([each._replace(is_resized=False, transform=to) for each in examples], (1344, 800))
+    if crop := config.FIT.CROP:
+        host_batch = collate(list(examples_of((crop, crop), config.batch_size, int(objects))), (crop, crop))
+    else:
+        to = resize_transform(np.array([640, 384]), 800, 1333, config.conventions.resize)
+        examples = examples_of((640, 384), config.batch_size, int(objects))
+        host_batch = collate([each._replace(is_resized=False, transform=to) for each in examples], (1344, 800))
     to_device, step = runtime.to_device(config), Step(build_detector(config, initialise=False), runtime, ProcessGroup())
     start = stand_in.counts()
     step(to_device(host_batch), 0)
     captured = stand_in.counts()
     step.outcome(step(to_device(host_batch), 1))
     replayed = stand_in.counts() - captured
-    step.forward_and_backward, batch = step._pass, to_device(host_batch)
+    step.forward_and_backward, batch = step._forward_backward, to_device(host_batch)
     inside = (captured - start)["captured"] - 1  # the pool's own graph has one kernel
     return [inside, replayed["launches"], replayed["waits"], *traffic(lambda: step(batch, 2)), step.buffer.nbytes >> 20]
 
@@ -145,7 +148,7 @@ def count_prediction(folder, weights):
 
 def plain_waits():
     """These depend on the values, so both models really run, on the CPU."""
-    options = argparse.Namespace(model="faster", size=[640, 480], device="cpu", precision="fp32", compile=False)
+    options = argparse.Namespace(model="faster", size=[640, 480], device="cpu", precision="fp32")
     examples = list(examples_of(options.size, 2))
     model, batch = rcnn_model(options, examples, Runtime(torch.device("cpu")))
     model.with_kernels(
@@ -153,7 +156,7 @@ def plain_waits():
     )  # the function inside the custom operator, whose own operators then show
     for name, work in (
         ("rcnn --plain", lambda: sum(model.losses(batch).values()).backward()),
-        ("torchvision", theirs(options, "gradient", examples, tuned=False)),
+        ("torchvision", theirs(options, "gradient", examples, "stock")),
     ):
         with Counts() as counts:
             work()
@@ -186,6 +189,7 @@ def report(options, scratch):
     if "step" in options.parts:
         steps = [("h100", "e2e_faster_rcnn_R-50-FPN_1x", 7), ("h100", "e2e_mask_rcnn_R-50-FPN_1x", 7)]
         steps += [("h100", "retinanet_R-50-FPN_1x", 7), ("h100", "finetune_resnet", 40), ("t4", "finetune_resnet", 40)]
+        steps += [("h100", "finetune", 40), ("h100", "finetune_fast", 40)]
         print_table(
             ["a training step", "in graph", "outside", "waits", "GB other", "Triton", "products", "MiB all-reduced"],
             [[f"{name}, {machine}", *on(machine, count_step, name, objects)] for machine, name, objects in steps],

@@ -9,8 +9,6 @@ from tests.support import ROOT
 def test_rcnn_and_its_peer_find_as_many_objects(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     benchmark = importlib.import_module("benchmark")
-    options = Namespace(model="faster", size=[64, 64], device="cpu", precision="fp32", compile=False)
+    options = Namespace(model="faster", size=[64, 64], device="cpu", precision="fp32")
     examples = list(benchmark.examples_of(options.size, 1))
-    assert (
-        benchmark.ours(options, "infer", examples)() == benchmark.theirs(options, "infer", examples, tuned=False)() > 0
-    )
+    assert benchmark.ours(options, "infer", examples)() == benchmark.theirs(options, "infer", examples, "stock")() > 0
