@@ -41,12 +41,14 @@ class Progress:
         self.bar.update(count)
         now = monotonic()
         since, done_then = self.first = self.first or (now, self.done)
-        if self.bar.disable and now >= self.next_line and self.done > done_then:
+        if self.bar.disable and now >= self.next_line:
             self.next_line = now + _SECONDS_BETWEEN_LINES
             parts = [counted(self.done, self.unit), status]
             if self.total:
+                parts = [f"{self.done:,} of {counted(self.total, self.unit)}", status]
+            if self.total and self.done > done_then:
                 left = (now - since) * (self.total - self.done) / (self.done - done_then)
-                parts = [f"{self.done:,} of {counted(self.total, self.unit)}", status, f"about {duration(left)} left"]
+                parts.append(f"about {duration(left)} left")
             log.info(f"{self.doing.capitalize()}: {', '.join(filter(None, parts))}.")
 
     def close(self) -> None:

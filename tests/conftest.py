@@ -21,7 +21,8 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if bool(item.get_closest_marker("stand_in")) == stand_in.is_loaded()]
-    items.sort(key=lambda item: item.path.name != "test_machines.py")  # the longest file must not be the last to start
+    # One worker starts on the longest file, and the other on the demo's training, which many tests wait for.
+    items.sort(key=lambda item: {"test_machines.py": 0, "test_learning.py": 1}.get(item.path.name, 2))
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="there is no GPU"))

@@ -27,11 +27,14 @@ def test_a_log_gets_a_line_after_ten_seconds_and_then_every_thirty(monkeypatch, 
 
 def test_a_slow_first_step_is_left_out_of_the_estimate(monkeypatch, capsys):
     log_to_terminal()
-    monkeypatch.setattr(progress, "monotonic", iter([0, 100, 101]).__next__)
-    with Progress("training", 32, "iteration") as shown:
+    monkeypatch.setattr(progress, "monotonic", iter([0, 100, 130]).__next__)
+    with Progress("training", 4, "iteration") as shown:
         shown.advance()
         shown.advance()
-    assert capsys.readouterr().err == "Training: 2 of 32 iterations, about 30 s left.\n"
+    assert capsys.readouterr().err.splitlines() == [
+        "Training: 1 of 4 iterations.",
+        "Training: 2 of 4 iterations, about 60 s left.",
+    ]
 
 
 @pytest.mark.parametrize(("size", "has_bar"), [((24, 80), True), ((0, 0), False)])

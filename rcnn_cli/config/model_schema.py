@@ -110,7 +110,7 @@ class BoxHeadConfig(Section, frozen=True):
         ),
     ] = ""
     MLP_HEAD_DIM: Annotated[Channels, about("Width of the fully connected layers.")] = 1024
-    ROI_XFORM_METHOD: Annotated[str, about("`RoIAlign`.")] = "RoIPoolF"
+    ROI_XFORM_METHOD: Annotated[str, about("Only `RoIAlign` is supported.")] = "RoIPoolF"
     ROI_XFORM_RESOLUTION: Annotated[Few, about("Bins along each side of a pooled RoI.")] = 14
     ROI_XFORM_SAMPLING_RATIO: Annotated[FewOrNone, about("Samples along each side of a bin; 0 for one a cell.")] = 0
     CONV_HEAD_DIM: Annotated[Channels, about("Channels of an `Xconv1fc` head's convolutions.")] = 256
@@ -130,7 +130,7 @@ class MaskHeadConfig(Section, frozen=True):
     RESOLUTION: Annotated[
         Count, about("Cells along each side of a mask: twice what the head's convolutions put out.")
     ] = 14
-    ROI_XFORM_METHOD: Annotated[str, about("`RoIAlign`.")] = "RoIAlign"
+    ROI_XFORM_METHOD: Annotated[str, about("Only `RoIAlign` is supported.")] = "RoIAlign"
     ROI_XFORM_RESOLUTION: Annotated[Few, about("Bins along each side of a pooled RoI.")] = 7
     ROI_XFORM_SAMPLING_RATIO: Annotated[FewOrNone, about("Samples along each side of a bin; 0 for one a cell.")] = 0
     DIM_REDUCED: Annotated[Channels, about("Channels of the head.")] = 256
@@ -158,7 +158,7 @@ class KeypointHeadConfig(Section, frozen=True):
         tuple[Positive, ...],
         about("How far a point may be off, for each or for all. If empty, COCO's for its 17, and otherwise 0.067."),
     ] = ()
-    ROI_XFORM_METHOD: Annotated[str, about("`RoIAlign`.")] = "RoIAlign"
+    ROI_XFORM_METHOD: Annotated[str, about("Only `RoIAlign` is supported.")] = "RoIAlign"
     ROI_XFORM_RESOLUTION: Annotated[Few, about("Bins along each side of a pooled RoI.")] = 7
     ROI_XFORM_SAMPLING_RATIO: Annotated[FewOrNone, about("Samples along each side of a bin; 0 for one a cell.")] = 0
     NUM_STACKED_CONVS: Annotated[Few, about("Convolutions of the head.")] = 8

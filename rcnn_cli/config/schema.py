@@ -48,7 +48,7 @@ class BoxVoteConfig(Section, frozen=True):
         Literal["ID", "AVG", "IOU_AVG", "GENERALIZED_AVG", "QUASI_SUM", "TEMP_AVG"],
         about("How the voters' scores combine; `ID` keeps the detection's own."),
     ] = "ID"
-    SCORING_METHOD_BETA: Annotated[Positive, about("The exponent or temperature of the last three.")] = 1.0
+    SCORING_METHOD_BETA: Annotated[Positive, about("The exponent or temperature of `SCORING_METHOD`.")] = 1.0
 
 
 class ViewsConfig(Section, frozen=True):
@@ -66,7 +66,7 @@ class ViewsConfig(Section, frozen=True):
 class BoxViewsConfig(ViewsConfig, frozen=True):
     SCORE_HEUR: Annotated[
         Literal["UNION", "AVG", "ID"],
-        about("Pool the views' RoIs or, for stored proposals, take the mean or the usual."),
+        about("Pool the views' RoIs or, for stored proposals, take their mean or the plain view's."),
     ] = "UNION"
     COORD_HEUR: Annotated[Literal["UNION", "AVG", "ID"], about("As `SCORE_HEUR`, for the boxes.")] = "UNION"
 
@@ -113,7 +113,7 @@ class TrainConfig(Section, frozen=True):
     BATCH_SIZE_PER_IM: Annotated[Count, about("RoIs sampled an image.")] = 64
     FG_FRACTION: Annotated[Fraction, about("At most this share of the sampled RoIs is foreground.")] = 0.25
     FG_THRESH: Annotated[Overlap, about("An RoI with at least this IoU is foreground.")] = 0.5
-    BG_THRESH_HI: Annotated[Fraction, about("An RoI with less than this IoU is background...")] = 0.5
+    BG_THRESH_HI: Annotated[Fraction, about("An RoI with less than this IoU is background.")] = 0.5
     BG_THRESH_LO: Annotated[Fraction, about("An RoI with less than this IoU is not sampled as background.")] = 0.0
     BBOX_THRESH: Annotated[Overlap, about("An RoI with at least this IoU learns its object's box.")] = 0.5
     JITTERED_BOXES: Annotated[
@@ -150,7 +150,7 @@ class FitConfig(Section, frozen=True):
         NonNegative,
         about("If not 0, sets `TRAIN.SCALES` and `TEST.SCALE` so that three quarters of the objects are this large."),
     ] = 0.0
-    SCALES: Annotated[tuple[Pixels, Pixels], about("The least and most scale for `OBJECT_SIDE`.")] = (256, 800)
+    SCALES: Annotated[tuple[Pixels, Pixels], about("The range for `OBJECT_SIDE`. Masks take its top.")] = (256, 800)
     CROP: Annotated[
         int,
         Meta(ge=0, le=MOST_PIXELS),
@@ -175,7 +175,7 @@ class TestConfig(Section, frozen=True):
     BBOX_REG: Annotated[bool, about("Move each proposal by the box head's deltas.")] = True
     SCORE_THRESH: Annotated[Fraction, about("Keep detections that score above this.")] = 0.05
     NMS: Annotated[Overlap, about("IoU at which a detection suppresses another of its class.")] = 0.3
-    CLASS_AGNOSTIC_NMS: Annotated[bool, about("It suppresses those of any class, so an object gets one name.")] = False
+    CLASS_AGNOSTIC_NMS: Annotated[bool, about("Run NMS across classes, so that an object gets one name.")] = False
     DETECTIONS_PER_IM: Annotated[Count, about("Detections kept, and scored, an image.")] = 100
 
     SOFT_NMS: SoftNmsConfig = SoftNmsConfig()
@@ -216,7 +216,7 @@ class SolverConfig(Section, frozen=True):
     WARM_UP_METHOD: Annotated[Literal["linear", "constant"], about("Whether that share rises to 1.")] = "linear"
 
     OPTIMIZER: Annotated[
-        Literal["sgd", "adamw", "muon"], about("The last two want about a fiftieth of SGD's rate.")
+        Literal["sgd", "adamw", "muon"], about("AdamW and Muon want about a fiftieth of SGD's rate.")
     ] = "sgd"
     MOMENTUM: Annotated[float, Meta(ge=0, lt=1), about("Momentum of SGD or Muon, and AdamW's first beta.")] = 0.9
     SCALE_MOMENTUM: Annotated[bool, about("When the rate jumps, scale the velocity with it.")] = True

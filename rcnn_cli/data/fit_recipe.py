@@ -37,7 +37,8 @@ def with_fitted_recipe(config: Config, train: Dataset) -> Config:
         config = updated(config, {"TILE": scale})
     elif fit.OBJECT_SIDE:
         small = small_size(train, fit.SCALES[1], config)
-        scale = int(np.clip(_STEP * round(fit.SCALES[1] * fit.OBJECT_SIDE / max(small, 1) / _STEP), *fit.SCALES))
+        enough = int(np.clip(_STEP * round(fit.SCALES[1] * fit.OBJECT_SIDE / max(small, 1) / _STEP), *fit.SCALES))
+        scale = fit.SCALES[1] if config.MODEL.MASK_ON else enough  # an outline gains from detail that a box does not
         chosen |= {"TRAIN.SCALES": (scale,), "TEST.SCALE": scale}
     sides = _sides(train, scale, config)
     if fit.CROP:

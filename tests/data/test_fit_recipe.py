@@ -6,6 +6,8 @@ import pytest
 
 from rcnn_cli.config.merge import Request, build, settings_of
 from rcnn_cli.data.checks.findings import Findings
+from rcnn_cli.data.fit_recipe import with_fitted_recipe
+from rcnn_cli.data.formats.coco import read_coco
 from rcnn_cli.data.splits.assign import read_data
 from rcnn_cli.weights.resolve_config import with_data
 from tests.support import FAMILY, demo_config, small_coco, write_coco
@@ -29,6 +31,12 @@ def test_pictures_are_resized_until_the_small_objects_are_large_enough(side, sca
     """200 * 30 / side, to the nearest 32 and within the limits."""
     config = fitted([(side, side)] * 3 + [(150, 150)] * 2)
     assert ((scale,), scale, 2000) == (config.TRAIN.SCALES, config.TEST.SCALE, config.TEST.MAX_SIZE)
+
+
+def test_masks_take_the_largest_size_however_large_the_objects():
+    config = demo_config(FIT, {"MODEL.MASK_ON": True})
+    data = read_coco(write_coco(Path("data"), small_coco([[[0, 0, 100, 100]]], (400, 200))), Findings())
+    assert with_fitted_recipe(config, data).TEST.SCALE == 640
 
 
 def test_a_class_of_small_objects_counts_though_it_is_few():

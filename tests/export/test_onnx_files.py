@@ -136,7 +136,7 @@ def test_what_an_export_cannot_do_is_refused(fixed, rcnn, quick, shapes):
     graph = onnx.load(file)
     del graph.metadata_props[:]
     onnx.save(graph, "bare.onnx")
-    assert "Export it from its weights" in rcnn("predict", "bare.onnx", photos, status=2).err
+    assert "Make it again from the weights" in rcnn("predict", "bare.onnx", photos, status=2).err
 
 
 @pytest.mark.slow
