@@ -68,6 +68,22 @@ def test_each_object_counts_once_wherever_the_seams_fall(seed):
     assert np.abs(found.extras["masks"][which] - expected["masks"]).mean((1, 2)).max() < 0.15
 
 
+def one(box, label=1, **extras):
+    return ImageDetections(np.array([box], "f"), np.array([0.9]), np.array([label]), 0.9, extras)
+
+
+def test_what_is_found_in_a_shrunken_part_is_enlarged_and_then_moved():
+    found = placed(one([1, 2, 3, 4], keypoints=np.array([[[2, 3, 0.5]]])), (10, 20), factor=4)
+    assert (found.boxes.tolist(), found.extras["keypoints"].tolist()) == ([[14, 28, 22, 36]], [[[18, 32, 0.5]]])
+
+
+@pytest.mark.parametrize(("across_classes", "count"), [(False, 2), (True, 1)])
+def test_two_tiles_that_name_one_box_differently_both_count_unless_nms_crosses_classes(across_classes, count):
+    config, box = demo_config({"TILE": 100, "TEST.CLASS_AGNOSTIC_NMS": across_classes}), [85, 40, 95, 50]
+    found = merged(tiles_of(180, 100, 100), [one(box, 1), one(box, 2)], one(box).select(slice(0)), config)
+    assert len(found.boxes) == count
+
+
 @given(seeds)
 def test_a_patchs_run_lengths_are_those_of_the_whole_mask(seed):
     rng = np.random.default_rng(seed)

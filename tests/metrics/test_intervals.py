@@ -21,6 +21,13 @@ def read(coco, detections):
     return dataset, ResultsFile(save("found.json", detections)).on(dataset, Findings(), False)
 
 
+@pytest.mark.parametrize(("halves", "low", "high"), [(0.6, 0.2586, 0.5), (0.4, 0.5, 0.7414)])
+def test_the_end_that_the_halves_lean_away_from_moves_out(halves, low, high):
+    """They are off by 0.1, which is the square root of 2, less 1, times the whole's own bias."""
+    resampled = intervals.Resampled(np.array([[0.5, halves, halves]]), np.array([50]))
+    assert resampled.interval(0, 0.5, least_spread=0) == pytest.approx({"low": low, "high": high}, abs=1e-4)
+
+
 def test_a_half_scores_what_those_images_would_alone(monkeypatch):
     monkeypatch.setattr(intervals, "_AT_ONCE", 20_000)
     coco, detections = random_case(0, images=9, objects=12, classes=3)

@@ -17,6 +17,7 @@ from rcnn_cli import load
 from rcnn_cli.data.images.bit_depth import extent_of, range_for, to_eight_bits
 from rcnn_cli.data.images.decode import read_image
 from rcnn_cli.export.torchvision import _python_for_use
+from rcnn_cli.inference.onnx_runner import OnnxRunner
 from tests.support import demo_config, small_coco, write_coco
 from tests.torchvision_models import photograph
 from tests.untrained import untrained
@@ -142,6 +143,9 @@ def test_the_exports_scale_levels_as_predict_does():
     for channels in ([0, 1, 2], [0]):
         expected = plain.run(None, {"image": np.broadcast_to(greys[..., channels], greys.shape).copy()})[0]
         assert_array_equal(deep.run(None, {"image": levels[..., channels]})[0], expected)
+    config = demo_config({"PIXEL_RANGE": (-10, 500)})
+    runner = OnnxRunner(graph.preprocessing_graph(config, 10).SerializeToString(), config)
+    assert_allclose(runner.feed([Image.fromarray(greys)]), greys * 2.0 - 10)  # which the graph scales back
     exec(_python_for_use(demo_config({"PIXEL_RANGE": (-10, 500)}), 0.4), scope := {})
     assert_allclose(scope["scaled"](torch.tensor([[[-99, 92, 999]]])), [[[0, 0.2, 1]]] * 3)
     assert scope["threshold"] == 0.4
