@@ -1,10 +1,10 @@
 """The update of the weights: Detectron's SGD, AdamW (Loshchilov and Hutter 2019), or Muon (Jordan et al. 2024)."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from rcnn_cli.model.detector import Detector
@@ -74,21 +74,21 @@ class AdamW(Optimizer):
         self.steps = self.velocity.new_zeros(())
 
     def update(self, gradient: Tensor, is_finite: Tensor, iteration: int) -> None:
-        super().update(gradient, is_finite, iteration)
         self.steps += is_finite
+        super().update(gradient, is_finite, iteration)
 
     def _update(self, span: Span, gradient: Tensor, skip: Tensor | None, iteration: int) -> None:
         weights, gradients, means, squares = self._parts(
             span, self.parameters.flat, gradient, self.velocity, self.squares
         )
-        adamw(
+        # `torch.optim.adamw` launches three more kernels to count each group's steps. One count serves all of ours.
+        torch._fused_adamw_(
             weights,
             gradients,
             means,
             squares,
             [],
-            [self.steps.clone()],  # the kernel counts this up, and one count serves every group
-            fused=True,
+            [self.steps],
             found_inf=skip,
             lr=learning_rate(iteration, self.options) * span.lr_factor,
             beta1=self.options.MOMENTUM,
@@ -122,36 +122,45 @@ class Muon(AdamW):
         [weights], [gradients], [velocity] = self._parts(span, self.parameters.flat, gradient, self.velocity)
         goes = weights.new_ones(()) if skip is None else 1 - skip
         rate = goes * (learning_rate(iteration, self.options) * span.lr_factor)
-        velocity.lerp_(gradients.nan_to_num_(0, 0, 0), goes * (1 - self.options.MOMENTUM))
+        gradients.nan_to_num_(0, 0, 0).mul_(goes)  # a step that is skipped must still compute nothing infinite
+        velocity.lerp_(gradients, goes * (1 - self.options.MOMENTUM))
         weights.mul_(1 - rate * span.weight_decay)
+        gradients.lerp_(velocity, self.options.MOMENTUM)  # Nesterov's look ahead
+        by_side = defaultdict[int, list[tuple[Tensor, Tensor]]](list)
         for elements, rows in span.matrices:
-            ahead = gradient[elements].lerp(self.velocity[elements], self.options.MOMENTUM).view(rows, -1)  # Nesterov's
-            step = orthogonalised(ahead)
-            matrix = self.parameters.flat[elements].view(rows, -1)
-            matrix.addcmul_(step, rate, value=-_MUON_STEP * max(step.shape) ** 0.5)
+            ahead, matrix = (_wide(each[elements].view(rows, -1)) for each in (gradient, self.parameters.flat))
+            by_side[len(matrix)].append((ahead, matrix))
+        for pairs in by_side.values():
+            for step, (_, matrix) in zip(orthogonalised([ahead for ahead, _ in pairs]), pairs):
+                matrix.addcmul_(step, rate, value=-_MUON_STEP * step.shape[1] ** 0.5)
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """`matrix` with its singular values brought near 1, by Newton-Schulz steps with Jordan's coefficients.
+def _wide(matrix: Tensor) -> Tensor:
+    return matrix.T if len(matrix) > matrix.shape[1] else matrix
 
-    A step is `x = (a + b * gram + c * gram @ gram) @ x`, where `gram` is `x @ x.T`. A layer's matrix is many times as
-    wide as it is high, so the steps are taken on the small `gram` alone, and their product is applied to `x` once.
+
+def orthogonalised(matrices: list[Tensor]) -> list[Tensor]:
+    """`matrices` with their singular values brought near 1, by Newton-Schulz steps with Jordan's coefficients.
+
+    A step is `x = (a + b * gram + c * gram @ gram) @ x`, where `gram` is `x @ x.T`. The matrices are of one height, and
+    most are many times as wide. So the steps are taken on the small `gram`s alone, as one batch, and their product is
+    applied to each `x` once.
     """
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    x: Tensor = matrix / matrix.norm().clamp(min=1e-12)
-    gram = x @ x.T
-    product = step = _newton_schulz_step(gram)
+    gram = torch.stack([x @ x.T for x in matrices])
+    squared_norms = gram.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-24)[:, None, None]
+    gram = gram / squared_norms
+    step = _newton_schulz_step(gram)
+    product = step * squared_norms.rsqrt()
     for _ in range(4):
         gram = step @ gram @ step
         step = _newton_schulz_step(gram)
         product = step @ product
-    return product @ x
+    return [factor @ x for factor, x in zip(product, matrices)]
 
 
 def _newton_schulz_step(gram: Tensor) -> Tensor:
-    step = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-    step.diagonal().add_(3.4445)
+    step = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    step.diagonal(dim1=1, dim2=2).add_(3.4445)
     return step
 
 

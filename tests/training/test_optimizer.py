@@ -60,7 +60,8 @@ def solve(config, model, steps):
     optimizer = OPTIMIZERS[config.SOLVER.OPTIMIZER](model)
     parameters = optimizer.parameters
     for iteration in range(steps):
-        optimizer.update(torch.full_like(parameters.flat, torch.nan), torch.tensor(False), iteration)  # must do nothing
+        for overflow in (torch.nan, 1e30):  # these must do nothing
+            optimizer.update(torch.full_like(parameters.flat, overflow), torch.tensor(False), iteration)
         gradient = torch.randn_like(parameters.flat)
         optimizer.update(gradient.clone(), torch.tensor(True), iteration)
         yield iteration, parameters.views(gradient)
@@ -102,10 +103,10 @@ def test_under_other_conventions_it_is_pytorchs(name, theirs, options):
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_their_values(shape):
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     uneven = left * torch.logspace(0, -2, min(shape)) @ right
-    between = left.T @ orthogonalised(1000 * uneven) @ right.T
+    between = left.T @ orthogonalised([1000 * uneven, torch.ones(shape)])[0] @ right.T
     assert_close(between, between.diagonal().diag(), atol=1e-3, rtol=0)
     assert 0.65 < between.diagonal().min() <= between.diagonal().max() < 1.25
-    assert not orthogonalised(torch.zeros(shape)).any()
+    assert not orthogonalised([torch.zeros(shape)])[0].any()
 
 
 def test_orthogonalising_a_gradient_of_few_directions_equals_the_papers_steps_in_double_precision():
@@ -113,7 +114,7 @@ def test_orthogonalising_a_gradient_of_few_directions_equals_the_papers_steps_in
     x = matrix.double() / matrix.norm()
     for _ in range(5):
         x = 3.4445 * x - 4.775 * x @ x.T @ x + 2.0315 * x @ x.T @ x @ x.T @ x
-    assert (orthogonalised(matrix) - x).norm() < 0.01 * x.norm()
+    assert (orthogonalised([matrix])[0] - x).norm() < 0.01 * x.norm()
 
 
 def test_muon_is_pytorchs_for_a_hidden_layer_and_adamw_for_the_rest():
